@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := dev,kernels,rag,security,federated,physgate,prwall
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint requirements/lock.txt
+INPUTS := pyproject.toml $(wildcard requirements/*.txt)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PROMPT ?= Explain in three sentences why a GPU is faster than a CPU at matrix products.
+
+.PHONY: setup run lint test test-slow lock
+
+setup: .venv/.engine
+
+run: .venv/.engine
+	$(BIN)/everyflop generate "$(PROMPT)"
+
+lint: .venv/.everything
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.everything
+	$(PYTEST) -m slow
+
+# Pins what is installed. The +cpu suffix goes, so that one lock serves CPU and CUDA machines.
+lock:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements/lock.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.engine: $(INPUTS) | $(BIN)/pip
+	@echo "Installing everyflop into .venv (the first time takes a few minutes)"
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.everything: $(INPUTS) | $(BIN)/pip
+	@echo "Installing everyflop, its apps and the test tools into .venv"
+	$(INSTALL) --editable ".[$(EXTRAS)]"
+	@touch $@ .venv/.engine

@@ -1,0 +1,24 @@
+"""everyflop runs language models on your own GPU, near the hardware's limit."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that commands which need no torch start at once.
+_EXPORTS = {
+    "LLM": "everyflop.engine.llm",
+    "SamplingParams": "everyflop.core.sampling",
+    "StructuredOutputsParams": "everyflop.core.sampling",
+    "RequestOutput": "everyflop.core.outputs",
+    "CompletionOutput": "everyflop.core.outputs",
+    "Logprob": "everyflop.core.outputs",
+    "EveryflopError": "everyflop.core.errors",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'everyflop' has no attribute {name!r}")
+    return getattr(import_module(_EXPORTS[name]), name)

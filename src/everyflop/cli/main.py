@@ -1,0 +1,83 @@
+"""Finds the command's module and runs it. Errors that a user can act on end here as one message."""
+
+import os
+import sys
+from importlib import import_module
+from typing import NamedTuple
+
+import typer
+
+from everyflop import __version__
+from everyflop.core.errors import EveryflopError
+
+
+class Command(NamedTuple):
+    """`target` is a module of this package that has a Typer `app`, or a table of subcommands."""
+
+    summary: str
+    target: "str | dict[str, Command]"
+
+
+BENCH_COMMANDS = {
+    "throughput": Command("Tokens/s of the engine, against the roofline.", "bench_throughput"),
+    "kernels": Command("Check each kernel and time it against its peer.", "bench_kernels"),
+    "serve": Command("Put load on any server and measure it.", "bench_serve"),
+    "study": Command("Launch and measure a matrix of servers.", "bench_study"),
+    "report": Command("Draw saved results as one HTML page.", "bench_report"),
+    "compare": Command("Fail on a regression beyond the noise.", "bench_compare"),
+    "collectives": Command("Measure collectives, or read an nccl-tests log.", "bench_collectives"),
+}
+
+COMMANDS = {
+    "generate": Command("Answer a prompt, or a file of prompts.", "generate"),
+    "chat": Command("Chat with a model in the terminal.", "chat"),
+    "serve": Command("Serve a model to OpenAI and Anthropic clients.", "serve"),
+    "doctor": Command("Say what the device is, which kernels it gets, and what is missing.", "doctor"),
+    "bench": Command("Measure engines, servers, kernels and links.", BENCH_COMMANDS),
+    "plan": Command("Predict memory and speed from a config.json.", "plan"),
+    "kernels": Command("Compile or validate the kernels for a chip.", "kernels"),
+    "rag": Command("Answer from your documents, or say that it cannot.", "rag"),
+    "audit": Command("Probe your own endpoint for leaks and injection.", "audit"),
+    "guard": Command("A proxy that stops leaks and injection.", "guard"),
+    "watermark": Command("Detect the engine's watermark in a text.", "watermark"),
+    "federate": Command("Train across sites without pooling data.", "federate"),
+    "physgate": Command("Check a robot's plan in physics before it moves.", "physgate"),
+    "prwall": Command("Build a page of someone's upstream pull requests.", "prwall"),
+}
+
+ROOT = Command("Run language models near the hardware's limit, and show the proof.", COMMANDS)
+
+
+def _menu(summary: str, commands: dict[str, Command]) -> typer.Typer:
+    """An app that only lists `commands`: it serves --help and the error for an unknown name."""
+    menu = typer.Typer(help=summary, add_completion=False, no_args_is_help=True)
+    for name, command in commands.items():
+        menu.command(name, help=command.summary)(lambda: None)
+    return menu
+
+
+def _dispatch(command: Command, program: str, arguments: list[str]) -> None:
+    if isinstance(command.target, str):
+        app = import_module(f"everyflop.cli.{command.target}").app
+    elif arguments and arguments[0] in command.target:
+        return _dispatch(command.target[arguments[0]], f"{program} {arguments[0]}", arguments[1:])
+    else:
+        app = _menu(command.summary, command.target)
+    typer.main.get_command(app).main(arguments, prog_name=program)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if sys.argv[1:] == ["--version"]:
+        print(f"everyflop {__version__}")
+        return
+    try:
+        _dispatch(ROOT, "everyflop", sys.argv[1:])
+    except EveryflopError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)

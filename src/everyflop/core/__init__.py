@@ -1,0 +1,1 @@
+"""Records that every layer shares. Nothing here imports torch."""

@@ -1,0 +1,57 @@
+"""The engine's settings. Names follow vLLM's; a value of None is chosen from the model and the device."""
+
+from dataclasses import dataclass
+
+from everyflop.core.errors import InputError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+DTYPE_NAMES = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "bf16": "bfloat16",
+    "float16": "float16",
+    "fp16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "fp32": "float32",
+    "float": "float32",
+}
+
+_CHOICES = {
+    "dtype": tuple(DTYPE_NAMES),
+    "load_format": ("auto", "safetensors", "dummy"),
+    "device": ("auto", "cuda", "cpu"),
+    "block_size": (None, 16, 32, 64, 128),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    dtype: str = "auto"
+    load_format: str = "auto"
+    device: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.92
+    block_size: int | None = None
+    num_gpu_blocks_override: int | None = None
+    enable_prefix_caching: bool = True
+    async_scheduling: bool = True
+    enforce_eager: bool = False
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                listed = ", ".join(str(choice) for choice in choices if choice is not None)
+                raise InputError(f"{name} must be one of {listed}, not {getattr(self, name)!r}.")
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override"):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < 1):
+                raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise InputError(f"gpu_memory_utilization must be above 0 and up to 1, not {self.gpu_memory_utilization}.")

@@ -1,0 +1,121 @@
+"""What goes into the engine and what each step gives back: token ids only, ready to cross a process boundary."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from everyflop.core.errors import RequestError
+from everyflop.core.sampling import SamplingParams
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(slots=True)
+class Request:
+    """One sequence. The caller picks `id`, and turns `n` samples into `n` requests with their own `sample_index`.
+
+    The engine ignores `params.n`, `params.stop` and `params.structured_outputs`: text is the caller's business, and a
+    constraint arrives as `grammar`, in llguidance's serialised form.
+    """
+
+    id: int
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    sample_index: int = 0
+    cache_salt: str | None = None
+    grammar: str | None = None
+
+
+@dataclass(slots=True)
+class TokenLogprobs:
+    """One position under the model's own distribution, before penalties, bias and temperature."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class RequestStart:
+    """Sent with a request's first token. `prompt_logprobs` covers the prompt from its second token."""
+
+    cached_tokens: int
+    queue_seconds: float
+    prompt_logprobs: list[TokenLogprobs] | None = None
+
+
+@dataclass(slots=True)
+class Finish:
+    """`stop_token` is set when one of the request's own `stop_token_ids` ended it."""
+
+    reason: FinishReason
+    stop_token: int | None = None
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class StepOutput:
+    """The tokens that one step made, as parallel lists. A request may appear any number of times, in order.
+
+    The dictionaries are keyed by request id. The token that stopped a request is included. A request that failed is in
+    `finished` with no token.
+    """
+
+    request_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    started: dict[int, RequestStart] = field(default_factory=dict)
+    finished: dict[int, Finish] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """Gauges of this moment, and counters since the engine started. Free, cached and held pages add up to the pool."""
+
+    running: int = 0
+    waiting: int = 0
+    free_pages: int = 0
+    cached_pages: int = 0
+    held_pages: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    prefix_query_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    # The least time that the steps so far could have taken on this device. Over wall time, it is the roofline share.
+    roofline_seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    """Facts that are fixed once the engine has started."""
+
+    model_folder: str
+    device_name: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    page_size: int
+    num_pages: int
+    eos_token_ids: tuple[int, ...]
+    cuda_graphs: bool
+
+    def check(self, request: Request) -> None:
+        """Refuse a request that this engine cannot run."""
+        prompt, params = request.prompt_token_ids, request.params
+        if not prompt:
+            raise RequestError("The prompt is empty.", "prompt")
+        if len(prompt) >= self.max_model_len:
+            raise RequestError(
+                f"The prompt has {len(prompt):,} tokens and the context holds {self.max_model_len:,}, answer included. "
+                "Shorten it or raise --max-model-len.",
+                "prompt",
+            )
+        if set(map(type, prompt)) != {int}:
+            raise RequestError("Token ids in the prompt must be whole numbers.", "prompt")
+        named_ids = {"prompt": prompt, "logit_bias": params.logit_bias, "stop_token_ids": params.stop_token_ids}
+        for name, ids in named_ids.items():
+            if ids and not (min(ids) >= 0 and max(ids) < self.vocab_size):
+                outside = min(ids) if min(ids) < 0 else max(ids)
+                raise RequestError(f"{name} holds token id {outside}; ids run from 0 to {self.vocab_size - 1}.", name)

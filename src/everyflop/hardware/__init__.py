@@ -1,0 +1,1 @@
+"""What the device is, its measured ceilings, and the roofline they give."""

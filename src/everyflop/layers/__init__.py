@@ -1,0 +1,1 @@
+"""The pieces a decoder is built from."""

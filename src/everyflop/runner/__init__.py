@@ -1,0 +1,1 @@
+"""Executes a step on the device: request slots, CUDA graphs, sampling."""

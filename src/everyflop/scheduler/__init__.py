@@ -1,0 +1,1 @@
+"""Decides what each step computes: token budget, pages, prefix cache. No torch."""

@@ -1,0 +1,1 @@
+"""Small helpers that commands and apps share: files, optional extras, statistics."""
