@@ -1,0 +1,96 @@
+"""Tiny random checkpoints of each model family, with a byte-level tokenizer and a ChatML template that knows tools."""
+
+import json
+from pathlib import Path
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3")
+VOCAB_SIZE = 320
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+EOS_TOKEN_ID = 2
+MARKERS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
+
+CHAT_TEMPLATE = r"""
+{%- if tools %}
+    {{- '<|im_start|>system\nTools:\n' }}
+    {%- for tool in tools %}{{ tool.function | tojson }}{{ '\n' }}{% endfor %}
+    {{- 'Call one between <tool_call> and </tool_call>.<|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\n' + message.content }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '<tool_call>\n{"name": "' + call.function.name + '", "arguments": ' }}
+        {{- call.function.arguments | tojson + '}\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+""".strip()
+
+# Each is merged letter by letter until the vocabulary is full. Ġ is byte-level BPE's space.
+_WORDS = ("Ġthe", "Ġand", "Ġof", "Ġto", "Ġin", "Ġis", "ing", "er", "on", "user", "assistant", "system", "Ġthat")
+_MORE_WORDS = ("Ġwith", "Ġfor", "Ġyou", "Ġwas", "Ġit", "es", "ed", "or", "an", "al", "at", "en", "ar", "re", "le", "ou")
+
+
+def save_tiny_tokenizer(folder, chat_template=CHAT_TEMPLATE):
+    """Write only the tokenizer's files, which needs neither torch nor transformers."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokens = [*SPECIAL_TOKENS, *MARKERS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    merges = []
+    for word in _WORDS + _MORE_WORDS:
+        for end in range(2, len(word) + 1):
+            if word[:end] not in tokens and len(tokens) < VOCAB_SIZE:
+                tokens.append(word[:end])
+                merges.append((word[: end - 1], word[end - 1]))
+    assert len(tokens) == VOCAB_SIZE
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
+    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(chat_template)
+    return folder
+
+
+def save_tiny_model(folder, family="llama", seed=0, **config_overrides):
+    """Write a float32 checkpoint whose logits are far apart and depend on the whole context."""
+    import torch
+    import transformers
+
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": False,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": EOS_TOKEN_ID,
+    }
+    by_family = {
+        "mistral": {"sliding_window": None},
+        "qwen3": {"head_dim": 16},
+        "phi3": {"original_max_position_embeddings": 512},
+    }
+    config = transformers.AutoConfig.for_model(family, **settings | by_family.get(family, {}) | config_overrides)
+    with torch.random.fork_rng(devices=[]):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.ndim == 1:
+            weight.data = 0.3 * noise + (0 if name.endswith("bias") else 1)
+        else:
+            gain = 4 if "embed_tokens" in name or "lm_head" in name else 1.3
+            weight.data = noise * gain / weight.shape[-1] ** 0.5
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    return save_tiny_tokenizer(folder)
