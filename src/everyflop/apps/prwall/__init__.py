@@ -1,0 +1,1 @@
+"""A static page, feed and badge of one person's upstream pull requests. The command is its public surface."""
