@@ -65,7 +65,7 @@ def test_rules_and_overrides_apply_however_the_file_is_saved(github, build, repo
     github.add("pytorch/pytorch", "closed", labels=["Merged"])
     github.add(state="closed")
     github.add()
-    data = build(toml=CONFIG.replace("\n", "\r\n").encode(encoding))
+    data = build(toml=CONFIG.replace("\n", "\r\n").replace(" ", "\xa0").encode(encoding))
     assert [(pull["project"], pull["ground"]) for pull in data["pull_requests"]] == [
         ("up/stream", "override"),
         ("PyTorch", "label"),

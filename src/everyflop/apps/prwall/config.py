@@ -44,8 +44,10 @@ class Config(msgspec.Struct, forbid_unknown_fields=True):
 def load_config(path: Path | None) -> Config:
     if path is None:
         return Config()
+    # Text copied from a web page brings no-break spaces, which TOML rejects.
+    text = read_text(path, MAX_CONFIG_BYTES).replace("\xa0", " ")
     try:
-        config = msgspec.convert(tomllib.loads(read_text(path, MAX_CONFIG_BYTES)), Config)
+        config = msgspec.convert(tomllib.loads(text), Config)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     except RecursionError as error:
