@@ -8,11 +8,12 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if item.get_closest_marker("gpu") or (item.get_closest_marker("kernel") and not interpreted):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device" + ("" if item.get_closest_marker("gpu") else ", or TRITON_INTERPRET=1"))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 """The engine's settings. Names follow vLLM's; a value of None is chosen from the model and the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from everyflop.core.errors import InputError
 
@@ -21,6 +21,7 @@ DTYPE_NAMES = {
 _CHOICES = {
     "dtype": tuple(DTYPE_NAMES),
     "load_format": ("auto", "safetensors", "dummy"),
+    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
     "device": ("auto", "cuda", "cpu"),
     "block_size": (None, 16, 32, 64, 128),
 }
@@ -32,6 +33,8 @@ class EngineConfig:
     revision: str | None = None
     dtype: str = "auto"
     load_format: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     device: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -40,9 +43,10 @@ class EngineConfig:
     block_size: int | None = None
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool = True
-    async_scheduling: bool = True
+    async_scheduling: bool | None = None
     enforce_eager: bool = False
     seed: int | None = None
+    watermark_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -1,0 +1,114 @@
+"""The step loop. It sees token ids only."""
+
+from everyflop.core.config import EngineConfig
+from everyflop.core.request import EngineStats, Request, StepOutput
+from everyflop.engine.commit import Committer
+from everyflop.engine.sampling import Draws, SamplingState
+from everyflop.engine.startup import start
+from everyflop.runner.sampler import PendingResult
+from everyflop.scheduler.scheduler import Limits, Scheduler
+
+
+class Engine:
+    """Not safe to call from two threads at once."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        started = start(config)
+        self.config = config
+        self.runner, self.info, self.cost, self.ceilings = started.runner, started.info, started.cost, started.ceilings
+        capacity = self.runner.capacity
+        self._scheduler = Scheduler(
+            Limits(
+                slots=capacity.slots,
+                step_tokens=capacity.step_tokens,
+                max_length=capacity.max_length,
+                pages=capacity.pages,
+                page_size=capacity.page_size,
+                prefix_caching=config.enable_prefix_caching,
+                rope_switch=self.cost.spec.rope.switch_length,
+            )
+        )
+        table = self._scheduler.table
+        self._sampling = SamplingState(table, self.info, config.seed, config.watermark_key)
+        self._committer = Committer(table, self._sampling, self.info.vocab_size, self.info.eos_token_ids)
+        # On a CPU nothing runs while the host plans, so overlap would only delay each token.
+        on_gpu = self.runner.device.type == "cuda"
+        self._overlap = on_gpu if config.async_scheduling is None else config.async_scheduling
+        self._in_flight: tuple[Draws, PendingResult] | None = None
+        self._steps = 0
+        self._roofline_seconds = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._scheduler.sequences) or self._in_flight is not None
+
+    def add(self, request: Request) -> None:
+        self.info.check(request)
+        self._scheduler.add(request)
+        if request.grammar is not None:
+            try:
+                self._sampling.grammars.start(request.id, request.grammar)
+            except BaseException:
+                self._scheduler.remove(request.id)
+                raise
+
+    def abort(self, request_id: int) -> None:
+        if (sequence := self._scheduler.sequences.get(request_id)) is not None:
+            self._sampling.release(request_id, sequence.slot)
+            self._scheduler.remove(request_id)
+
+    def step(self) -> StepOutput:
+        """Launch a step, and return the tokens of the one before. Without overlap, return its own.
+
+        The forward pass is queued before the last step is read: it finds that step's tokens on the device. The host
+        then has the whole pass to read them, queue the sampling, and plan again.
+        """
+        output = StepOutput()
+        plan = self._scheduler.schedule()
+        if plan is not None:
+            self.runner.forward(plan)
+        self._collect(output)
+        if plan is not None:
+            draws = self._sampling.plan(plan)
+            self._in_flight = draws, self.runner.sample(draws.plan)
+            work = self.cost.step(plan.first_positions, plan.counts, len(draws.plan.slots))
+            self._roofline_seconds += work.seconds(self.ceilings)
+            self._steps += 1
+            if not self._overlap:
+                self._collect(output)
+        return output
+
+    def stats(self) -> EngineStats:
+        scheduler, pool = self._scheduler, self._scheduler.memory.pool
+        return EngineStats(
+            running=len(scheduler.sequences) - len(scheduler.waiting),
+            waiting=len(scheduler.waiting),
+            free_pages=pool.free_count,
+            cached_pages=pool.cached_count,
+            held_pages=pool.size - pool.available,
+            steps=self._steps,
+            preemptions=scheduler.preemptions,
+            prefix_query_tokens=scheduler.prefix_query_tokens,
+            prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            roofline_seconds=self._roofline_seconds,
+        )
+
+    def reset_prefix_cache(self) -> None:
+        self._scheduler.memory.pool.forget_prefixes()
+
+    def audit(self) -> None:
+        """Raise unless every page, slot and piece of request state is accounted for."""
+        self._scheduler.audit()
+        constrained = sum(sequence.request.grammar is not None for sequence in self._scheduler.sequences.values())
+        if (
+            len(self._sampling.grammars) != constrained
+            or self._sampling.extras.keys() - self._scheduler.table.sequences.keys()
+        ):
+            raise RuntimeError("Sampling state outlived its request.")
+
+    def _collect(self, output: StepOutput) -> None:
+        if self._in_flight is not None:
+            (draws, pending), self._in_flight = self._in_flight, None
+            self._committer.commit(draws, pending.wait(), output)
+            for request_id in output.finished:
+                self.abort(request_id)

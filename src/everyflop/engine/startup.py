@@ -1,0 +1,82 @@
+"""From a configuration to a warm runner: fetch, load, size, compile."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from everyflop.core.config import EngineConfig
+from everyflop.core.errors import ModelError
+from everyflop.core.request import EngineInfo
+from everyflop.hardware.ceilings import measure_ceilings
+from everyflop.hardware.device import choose_device, device_name, memory_bytes
+from everyflop.hardware.roofline import Ceilings
+from everyflop.models.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
+from everyflop.models.config import read_spec
+from everyflop.models.cost import ModelCost
+from everyflop.models.hub import resolve_model
+from everyflop.models.loader import load_decoder
+from everyflop.models.spec import ModelSpec
+from everyflop.runner.runner import Runner
+from everyflop.runner.sizing import check_weights_fit, choose_dtype, choose_max_length, plan_capacity
+from everyflop.runner.warmup import warm_up
+from everyflop.text.tokenizer import Tokenizer
+
+_measured: dict[tuple[torch.device, torch.dtype], Ceilings] = {}
+
+
+@dataclass(frozen=True)
+class Started:
+    runner: Runner
+    info: EngineInfo
+    cost: ModelCost
+    ceilings: Ceilings
+
+
+def start(config: EngineConfig) -> Started:
+    device = choose_device(config.device)
+    # The config comes first, so that a model which cannot run is refused before its weights are downloaded.
+    spec = read_spec(resolve_model(config.model, config.revision, weights=False))
+    dtype = choose_dtype(config, spec, device)
+    max_length = choose_max_length(config, spec)
+    check_weights_fit(spec.parameters * dtype.itemsize, config, device)
+    dummy = config.load_format == "dummy"
+    folder = resolve_model(config.model, config.revision, weights=not dummy)
+    graphs = device.type == "cuda" and not config.enforce_eager
+    try:
+        if (device, dtype) not in _measured:
+            _measured[device, dtype] = measure_ceilings(device, dtype)
+        free_before = memory_bytes(device)[0]
+        checkpoint = DummyCheckpoint(device) if dummy else SafetensorsCheckpoint(folder, device)
+        decoder = load_decoder(spec, checkpoint, dtype, max_length)
+        torch.cuda.empty_cache()
+        capacity = plan_capacity(config, spec, device, dtype, free_before - memory_bytes(device)[0])
+        runner = Runner(decoder, capacity)
+        if device.type == "cuda":
+            warm_up(runner, graphs)
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            f"{device_name(device)} ran out of memory while starting. Lower --gpu-memory-utilization or --max-num-seqs."
+        ) from error
+
+    info = EngineInfo(
+        model_folder=str(folder),
+        device_name=device_name(device),
+        dtype=str(dtype).removeprefix("torch."),
+        vocab_size=spec.vocab_size,
+        max_model_len=capacity.max_length,
+        max_num_seqs=capacity.slots,
+        page_size=capacity.page_size,
+        num_pages=capacity.pages,
+        eos_token_ids=_end_tokens(spec, folder),
+        cuda_graphs=graphs,
+    )
+    linears = [decoder.head, *(linear for layer in decoder.layers for linear in layer.linears)]
+    cost = ModelCost(spec, sum(linear.weight.nbytes for linear in linears), capacity.kv_dtype.itemsize)
+    return Started(runner, info, cost, _measured[device, dtype])
+
+
+def _end_tokens(spec: ModelSpec, folder: Path) -> tuple[int, ...]:
+    """Many chat models name their end-of-turn token only in the tokenizer's files."""
+    own = Tokenizer.from_folder(folder).eos_token_id if (folder / "tokenizer.json").exists() else None
+    return tuple(sorted({*spec.eos_token_ids, *([own] if own is not None and own < spec.vocab_size else [])}))

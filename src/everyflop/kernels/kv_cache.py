@@ -1,0 +1,26 @@
+"""One layer's paged keys and values."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FP8_LARGEST = 448.0
+
+
+class KVCache(NamedTuple):
+    """Both tensors are [pages, kv_heads, page_size, head_dim], so one head's share of a page is contiguous.
+
+    The true key is the stored one times `key_scale`, and likewise the value.
+    """
+
+    keys: Tensor
+    values: Tensor
+    key_scale: float = 1.0
+    value_scale: float = 1.0
+
+
+def to_cache_type(x: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    if scale != 1.0:
+        x = x.float() / scale
+    return (x.clamp(-FP8_LARGEST, FP8_LARGEST) if dtype == torch.float8_e4m3fn else x).to(dtype)

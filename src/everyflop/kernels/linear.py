@@ -1,0 +1,93 @@
+"""A linear layer with its neighbours folded in, and the choice of the kernel that computes it."""
+
+import torch
+from torch import Tensor
+
+from everyflop.hardware.chip import Chip
+from everyflop.kernels import persistent_product as persistent
+from everyflop.kernels.activation import swiglu, swiglu_reference
+from everyflop.kernels.epilogue import Epilogue
+from everyflop.kernels.gemv import gemv
+from everyflop.kernels.launch import kernel_chip
+from everyflop.kernels.norm import Norm, quantize_rows, quantize_rows_reference, rms_norm, rms_norm_reference
+from everyflop.kernels.tiled_product import tiled_product
+
+MAX_TILED_TOKENS = 64
+
+
+def write_reference(product: Tensor, epilogue: Epilogue) -> None:
+    if epilogue.bias is not None:
+        product = product + epilogue.bias
+    if epilogue.gated:
+        product = swiglu_reference(product)
+    if epilogue.accumulate:
+        epilogue.out.add_(product)
+    else:
+        epilogue.out.copy_(product)
+
+
+def dense_linear_reference(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
+    write_reference(torch.nn.functional.linear(rms_norm_reference(x, norm) if norm else x, weight), epilogue)
+
+
+def dense_linear(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
+    """`epilogue(norm(x) @ weight.T)` for `x` [tokens, k] and `weight` [n, k] of the same type."""
+    chip = kernel_chip(x)
+    if chip is None:
+        return dense_linear_reference(x, weight, norm, epilogue)
+    if len(x) == 1:
+        return gemv(chip, x, weight, None, norm, epilogue)
+    if norm:
+        x = rms_norm(x, norm)
+    if len(x) <= MAX_TILED_TOKENS:
+        tiled_product(chip, x, None, weight, None, epilogue)
+    elif epilogue.gated and persistent.fits(chip, weight, epilogue):
+        persistent.persistent_product(chip, x, None, weight, None, epilogue)
+    else:
+        cublas_product(x, weight, epilogue)
+
+
+def cublas_product(x: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
+    out, bias, gated, accumulate = epilogue
+    if gated:
+        swiglu(torch.nn.functional.linear(x, weight, bias), out)
+    elif accumulate:
+        out.addmm_(x, weight.T)
+        if bias is not None:
+            out.add_(bias)
+    elif out.dtype != x.dtype:
+        if x.is_cuda and bias is None:
+            torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+        else:
+            out.copy_(torch.nn.functional.linear(x, weight, bias))
+    elif bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
+
+
+def scaled_linear_reference(x: Tensor, weight: Tensor, scale: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
+    group = weight.shape[1] // len(scale)
+    values, x_scale = quantize_rows_reference(rms_norm_reference(x, norm) if norm else x, weight.dtype, group)
+    inputs = values.float() * x_scale.repeat_interleave(group, 1)
+    write_reference(inputs @ (weight.float() * scale.T.repeat_interleave(group, 1)).T, epilogue)
+
+
+def scaled_linear(x: Tensor, weight: Tensor, scale: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
+    """The same for an FP8 or INT8 `weight` with float32 `scale` [groups, n]. `x` is quantised in the same groups."""
+    chip = kernel_chip(x)
+    if chip is None:
+        return scaled_linear_reference(x, weight, scale, norm, epilogue)
+    group = weight.shape[1] // len(scale) if len(scale) > 1 else None
+    if len(x) == 1 and group is None:
+        return gemv(chip, x, weight, scale, norm, epilogue)
+    values, x_scale = quantize_rows(x, weight.dtype, norm, group)
+    if group is None and _is_large(chip, x, weight, epilogue):
+        persistent.persistent_product(chip, values, x_scale, weight, scale, epilogue)
+    else:
+        tiled_product(chip, values, x_scale, weight, scale, epilogue)
+
+
+def _is_large(chip: Chip, x: Tensor, weight: Tensor, epilogue: Epilogue) -> bool:
+    fills_chip = len(x) * len(weight) >= chip.sm_count * 128 * 96
+    return len(x) > MAX_TILED_TOKENS and fills_chip and persistent.fits(chip, weight, epilogue)

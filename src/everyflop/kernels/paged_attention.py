@@ -1,0 +1,300 @@
+"""Causal attention over paged keys and values. One kernel serves decode and prefill, with different tiles."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from everyflop.hardware.chip import Chip
+from everyflop.kernels.attention_tiles import BLOCKS_PER_SM, TILE_FIELDS, Sequences, TilePlanner
+from everyflop.kernels.kv_cache import KVCache
+from everyflop.kernels.launch import MAX_COUNTERS, arrival_counters, arrives_last, await_inputs, kernel_chip, launch
+
+_TILE_FIELDS = tl.constexpr(TILE_FIELDS)
+_NOTHING = tl.constexpr(float("-inf"))
+
+
+class AttentionTile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """What a step attends to. The reference reads `sequences`; the kernel reads the tiles cut from them."""
+
+    sequences: Sequences
+    page_table: Tensor
+    short_tiles: Tensor
+    long_tiles: Tensor
+
+
+def choose_tiles(chip: Chip, group: int, head_dim: int, query_bytes: int) -> tuple[AttentionTile, AttentionTile]:
+    """The short and the long tile. Each stage holds a block of keys and one of values."""
+    row_bytes = triton.next_power_of_2(head_dim) * query_bytes
+    fewest_rows = max(16, triton.next_power_of_2(group))
+    keys = max(16, min(64, 16_384 // row_bytes))
+    short = AttentionTile(fewest_rows, keys, 4, 3 if query_bytes == 2 else 2)
+    if query_bytes == 4:
+        return short, AttentionTile(max(fewest_rows, 32), min(keys, 32), 4, 1)
+    if chip.shared_memory_bytes >= (128 + 2 * 3 * 64) * row_bytes + 16_384:
+        return short, AttentionTile(128, 64, 8, 3)
+    return short, AttentionTile(max(fewest_rows, 64), min(keys, 32), 4, 2)
+
+
+def tile_planner(chip: Chip, heads: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> TilePlanner:
+    short, long = choose_tiles(chip, heads // kv_heads, head_dim, dtype.itemsize)
+    return TilePlanner(heads // kv_heads, short.rows, long.rows, triton.cdiv(BLOCKS_PER_SM * chip.sm_count, kv_heads))
+
+
+def plan_attention(sequences: Sequences, page_table: Tensor, queries: Tensor, cache: KVCache) -> AttentionPlan:
+    """A plan in tensors of its own. The engine fills fixed buffers in place of this."""
+    chip = kernel_chip(queries)
+    if chip is None:
+        return AttentionPlan(sequences, page_table, page_table[:0], page_table[:0])
+    tokens, heads, head_dim = queries.shape
+    planner = tile_planner(chip, heads, cache.keys.shape[1], head_dim, queries.dtype)
+    short, long = (torch.empty(count, TILE_FIELDS, dtype=torch.int32) for count in planner.capacity(tokens))
+    planner.plan(sequences, short.numpy(), long.numpy())
+    return AttentionPlan(sequences, page_table, short.to(queries.device), long.to(queries.device))
+
+
+def paged_attention_reference(
+    queries: Tensor, cache: KVCache, plan: AttentionPlan, scale: float, window: int | None = None
+) -> Tensor:
+    _, kv_heads, page_size, head_dim = cache.keys.shape
+    out = torch.zeros_like(queries)
+    token = 0
+    for row, count, first in zip(*(field.tolist() for field in plan.sequences), strict=True):
+        if count == 0:
+            continue
+        begin, end = max(0, first - window + 1) if window else 0, first + count
+        pages = plan.page_table[row, begin // page_size : -(-end // page_size)]
+        span = slice(begin % page_size, begin % page_size + end - begin)
+        keys, values = (
+            stored.transpose(0, 1)[:, pages].reshape(1, kv_heads, -1, head_dim)[:, :, span].to(queries.dtype)
+            for stored in (cache.keys, cache.values)
+        )
+        mask = None
+        if count > 1:
+            distance = (torch.arange(first, end)[:, None] - torch.arange(begin, end)).to(queries.device)
+            mask = (distance >= 0) & (distance < (window or end))
+        mine = queries[token : token + count].transpose(0, 1).unsqueeze(0)
+        result = torch.nn.functional.scaled_dot_product_attention(
+            mine, keys, values, mask, scale=scale * cache.key_scale, enable_gqa=True
+        )
+        out[token : token + count] = result[0].transpose(0, 1)
+        token += count
+    return out if cache.value_scale == 1.0 else out * cache.value_scale
+
+
+@triton.jit
+def _attend(
+    state: tl.tuple,
+    query: tl.tensor,
+    positions: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    start: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Online softmax over blocks of keys from `start` to `end`. Nothing outside [begin, end) is read: it may be NaN."""
+    weighted, peak, total = state
+    dims = tl.arange(0, query.shape[1])[None, :]
+    for block in range(start, end, KEYS):
+        indices = tl.multiple_of(block, KEYS) + tl.arange(0, KEYS)
+        if PAGE_SIZE >= KEYS:
+            page = tl.load(pages + block // PAGE_SIZE)
+        else:
+            page = tl.load(pages + tl.minimum(indices, end - 1) // PAGE_SIZE)
+        # page * stride passes 2**31 once a layer's cache exceeds 4 GiB.
+        offsets = (page.to(tl.int64) * PAGE_STRIDE + indices % PAGE_SIZE * HEAD_DIM)[:, None] + dims
+        stored = indices < end
+        if WINDOW:
+            stored &= indices >= begin
+        if MASKED or query.shape[1] != HEAD_DIM:
+            readable = stored[:, None] & (dims < HEAD_DIM)
+            key = tl.load(keys + offsets, mask=readable, other=0.0)
+            value = tl.load(values + offsets, mask=readable, other=0.0)
+        else:
+            key = tl.load(keys + offsets)
+            value = tl.load(values + offsets)
+
+        scores = tl.dot(query, key.to(query.dtype).T, input_precision="ieee")
+        if MASKED:
+            distance = positions[:, None] - indices[None, :]
+            visible = distance >= 0
+            if WINDOW:
+                visible &= distance < WINDOW
+            scores = tl.where(visible, scores, _NOTHING)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        base = tl.where(new_peak == _NOTHING, 0.0, new_peak) if MASKED else new_peak
+        weights = tl.exp2(scores * scale - base[:, None])
+        decay = tl.exp2(peak - base)
+        total = total * decay + tl.sum(weights, 1)
+        weighted *= decay[:, None]
+        weighted = tl.dot(weights.to(query.dtype), value.to(query.dtype), weighted, input_precision="ieee")
+        peak = new_peak
+    return weighted, peak, total
+
+
+@triton.jit
+def _merge_splits(
+    partials: tl.tensor, log_totals: tl.tensor, splits: tl.tensor, live: tl.tensor, ROW_STRIDE: tl.constexpr
+) -> tl.tensor:
+    """The pointers address the first split's rows. Four splits are loaded at a time, to overlap their latency."""
+    merged = tl.zeros(partials.shape, tl.float32)
+    peak = tl.full(log_totals.shape, _NOTHING, tl.float32)
+    total = tl.zeros(log_totals.shape, tl.float32)
+    for first in tl.range(0, splits, 4, num_stages=1):
+        for offset in tl.static_range(4):
+            row = (first + offset) * ROW_STRIDE
+            present = live & (first + offset < splits)
+            log_total = tl.load(log_totals + row, mask=present, other=_NOTHING, cache_modifier=".cg")
+            part = tl.load(partials + row * partials.shape[1], mask=present, other=0.0, cache_modifier=".cg")
+            new_peak = tl.maximum(peak, log_total)
+            base = tl.where(new_peak == _NOTHING, 0.0, new_peak)
+            decay, weight = tl.exp2(peak - base), tl.exp2(log_total - base)
+            merged = merged * decay + part * weight
+            total = total * decay + weight
+            peak = new_peak
+    return merged / total
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _paged_attention_kernel(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: int,
+    tiles: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    counters: tl.tensor,
+    scale: float,
+    value_scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+    LONG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    kv_head = tl.program_id(0) % KV_HEADS
+    tile = tiles + tl.program_id(0) // KV_HEADS * _TILE_FIELDS
+    pages = page_table + tl.load(tile).to(tl.int64) * table_stride
+    first_token, count, first_position = tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    split, splits = tl.load(tile + 4), tl.load(tile + 5)
+    # An empty tile waits too: this kernel's end is what tells the next one that all before it have ended.
+    await_inputs(PDL)
+    if count == 0:
+        return
+
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, DIMS)[None, :]
+    live = (rows // GROUP < count)[:, None]
+    positions = first_position + tl.minimum(rows // GROUP, count - 1)
+    heads = ((first_token + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
+    offsets = heads[:, None] * HEAD_DIM + dims
+    query = tl.load(queries + offsets, mask=live & (dims < HEAD_DIM), other=0.0)
+    if keys.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
+        # FP8 widens to float16 in one instruction, and to bfloat16 in three.
+        query = query.to(tl.float16)
+
+    begin = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
+    start, end = begin // KEYS * KEYS, first_position + count
+    if partials is not None:
+        share = tl.cdiv(tl.cdiv(end - start, KEYS), splits) * KEYS
+        start += split * share
+        end = tl.minimum(end, start + share)
+
+    keys += kv_head * PAGE_SIZE * HEAD_DIM
+    values += kv_head * PAGE_SIZE * HEAD_DIM
+    STRIDE: tl.constexpr = KV_HEADS * PAGE_SIZE * HEAD_DIM
+    state = tl.zeros((ROWS, DIMS), tl.float32), tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
+    inputs = query, positions, keys, values, pages
+    if LONG and not WINDOW:
+        # Every row sees the blocks before the tile's first position, so they need no mask.
+        start = (first_position + 1) // KEYS * KEYS
+        state = _attend(state, *inputs, 0, 0, start, scale, STRIDE, PAGE_SIZE, HEAD_DIM, KEYS, WINDOW, False)
+    state = _attend(state, *inputs, start, begin, end, scale, STRIDE, PAGE_SIZE, HEAD_DIM, KEYS, WINDOW, True)
+    weighted, peak, total = state
+    total = tl.where(total == 0.0, 1.0, total)
+    result = weighted * (value_scale / total)[:, None]
+
+    if partials is not None and splits > 1:
+        first_block = tl.program_id(0) - split * KV_HEADS
+        first_rows = (first_block * ROWS + rows)[:, None]
+        own_rows = first_rows + split * KV_HEADS * ROWS
+        tl.store(partials + own_rows * DIMS + dims, result, mask=live)
+        tl.store(log_totals + own_rows, (peak + tl.log2(total))[:, None], mask=live)
+        if arrives_last(counters + first_block, splits):
+            merged = _merge_splits(
+                partials + first_rows * DIMS + dims, log_totals + first_rows, splits, live, KV_HEADS * ROWS
+            )
+            tl.store(out + offsets, merged, mask=live & (dims < HEAD_DIM))
+    else:
+        tl.store(out + offsets, result, mask=live & (dims < HEAD_DIM))
+
+
+def paged_attention(
+    queries: Tensor,
+    cache: KVCache,
+    plan: AttentionPlan,
+    scale: float,
+    window: int | None = None,
+    tiles: tuple[AttentionTile, AttentionTile] | None = None,
+) -> Tensor:
+    """`queries` is contiguous [tokens, heads, head_dim]. Rows that belong to no sequence are left unwritten.
+
+    With `window`, a token sees itself and the `window - 1` before it.
+    """
+    chip = kernel_chip(queries)
+    if chip is None:
+        return paged_attention_reference(queries, cache, plan, scale, window)
+    _, kv_heads, page_size, head_dim = cache.keys.shape
+    group = queries.shape[1] // kv_heads
+    dims = max(16, triton.next_power_of_2(head_dim))
+    short, long = tiles or choose_tiles(chip, group, head_dim, queries.element_size())
+    out = torch.empty_like(queries)
+
+    # Split tiles come first in the table, and splitting at most doubles the spare tiles.
+    split_blocks = 2 * (BLOCKS_PER_SM * chip.sm_count + kv_heads)
+    assert split_blocks <= MAX_COUNTERS
+    log_totals = queries.new_empty(split_blocks * short.rows, dtype=torch.float32)
+    split_buffers = log_totals.new_empty(len(log_totals), dims), log_totals, arrival_counters(queries.device)
+    for table, tile, buffers in ((plan.long_tiles, long, (None,) * 3), (plan.short_tiles, short, split_buffers)):
+        if len(table):
+            launch(
+                _paged_attention_kernel,
+                (len(table) * kv_heads,),
+                *(queries, cache.keys, cache.values, out, plan.page_table, plan.page_table.stride(0), table, *buffers),
+                *(scale * cache.key_scale * math.log2(math.e), cache.value_scale),
+                *(kv_heads, group, head_dim, page_size, window or 0, tile.rows, tile.keys, dims),
+                LONG=table is plan.long_tiles,
+                PDL=chip.has_dependent_launch,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+    return out

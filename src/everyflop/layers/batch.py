@@ -1,0 +1,17 @@
+"""One step's tokens on the device, laid end to end. It is passed to every layer; nothing is global."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from everyflop.kernels.paged_attention import AttentionPlan
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tensors hold one int32 a token. Padding has a cache slot of -1, and belongs to no sequence."""
+
+    token_ids: Tensor
+    rotation_rows: Tensor
+    cache_slots: Tensor
+    attention: AttentionPlan

@@ -1,0 +1,100 @@
+"""Named tensors, read one at a time so that host memory stays near one shard."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from everyflop.core.errors import ModelError
+from everyflop.models.config import read_fields
+
+
+class Checkpoint(Protocol):
+    device: torch.device
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
+
+    def unread(self) -> list[str]: ...
+
+
+class SafetensorsCheckpoint:
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.device = device
+        self._folder = folder
+        self._open: tuple[Path, Any] | None = None
+        # Opening each shard now finds a missing or cut-off file before any weight is loaded.
+        self._files = {name: path for path in _shards(folder) for name in list(self._shard(path).keys())}
+        self._unread = set(self._files)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def stored(self, name: str) -> Tensor:
+        """The tensor as it was saved, on the device."""
+        if name not in self._files:
+            raise ModelError(f"The checkpoint in {self._folder} lacks the tensor {name}.")
+        self._unread.discard(name)
+        return self._shard(self._files[name]).get_tensor(name).to(self.device, copy=True)
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        value = self.stored(name)
+        if value.shape != shape:
+            raise ModelError(f"{name} has shape {list(value.shape)}, and config.json implies {list(shape)}.")
+        if not value.is_floating_point() or value.element_size() < 2:
+            raise ModelError(f"{name} is stored as {value.dtype}, and config.json names no quantisation for it.")
+        value = value.to(dtype)
+        if not torch.stack(value.aminmax()).isfinite().all():
+            raise ModelError(f"{name} holds values that are NaN or infinite in {dtype}.")
+        return value
+
+    def unread(self) -> list[str]:
+        return sorted(self._unread)
+
+    def _shard(self, path: Path) -> Any:
+        # Only one shard is mapped at a time: its pages count against the process until it is closed.
+        if self._open is None or self._open[0] != path:
+            self._open = None
+            try:
+                self._open = path, safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise ModelError(f"{path} is missing, cut off or damaged ({error}). Download it again.") from error
+        return self._open[1]
+
+
+def _shards(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if index.exists():
+        names = {str(name) for name in read_fields(index).nested("weight_map").values.values()}
+        if outside := [name for name in names if Path(name).name != name]:
+            raise ModelError(f"{index} names {outside[0]}, which is outside the model's folder.")
+        return [folder / name for name in sorted(names)]
+    if shards := sorted(folder.glob("*.safetensors")):
+        return shards
+    raise ModelError(f"{folder} has no .safetensors weights. Pickles are never loaded; --load-format dummy needs none.")
+
+
+class DummyCheckpoint:
+    """Seeded random weights. Like real ones they keep activations near unit size, which sets the power drawn."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        value = torch.empty(shape, dtype=dtype, device=self.device)
+        if name.endswith("norm.weight"):
+            return value.normal_(1.0, 0.05, generator=self._generator)
+        deviation = 1.0 if "embed_tokens" in name else shape[-1] ** -0.5
+        return value.normal_(0.0, deviation, generator=self._generator)
+
+    def unread(self) -> list[str]:
+        return []

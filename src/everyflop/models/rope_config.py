@@ -1,0 +1,86 @@
+"""Reads the rotary settings, in the older (`rope_scaling`) and the newer (`rope_parameters`) form."""
+
+import math
+from dataclasses import replace
+
+from everyflop.models.fields import Fields
+from everyflop.models.spec import RopeSpec
+
+_COMMON_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
+_KEYS = {
+    "default": {"factor"},
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    "yarn": {
+        "factor",
+        "attention_factor",
+        "beta_fast",
+        "beta_slow",
+        "mscale",
+        "mscale_all_dim",
+        "truncate",
+        "finetuned",
+    },
+    "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
+}
+
+
+def read_rope(config: Fields, head_dim: int) -> tuple[RopeSpec, int]:
+    """The rotary spec, and the longest context that it covers."""
+    rope = config.nested("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    kind = rope.choice("rope_type" if rope.get("rope_type") else "type", (*_KEYS, "su"), "default")
+    # Early Phi-3 configs gave longrope these two names.
+    if kind == "su" or (kind == "yarn" and rope.get("short_factor")):
+        kind = "longrope"
+    for key in rope.values.keys() - _COMMON_KEYS - _KEYS[kind]:
+        if rope.get(key) is not None:
+            rope.refuse(key, f"{kind} scaling has no such setting here")
+
+    dims = int(head_dim * rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)))
+    if dims % 2 or not 0 < dims <= head_dim:
+        config.refuse("partial_rotary_factor", f"it must leave an even share of the {head_dim} head dimensions")
+    longest = config.count("max_position_embeddings")
+    original = config.count("original_max_position_embeddings", rope.count("original_max_position_embeddings", longest))
+    spec = RopeSpec(kind, rope.number("rope_theta", config.number("rope_theta", 1e4)), dims, original_length=original)
+
+    if kind == "linear":
+        factor = rope.number("factor")
+        return replace(spec, factor=factor), max(longest, int(original * factor))
+    if kind == "llama3":
+        slow, fast = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        return replace(spec, factor=rope.number("factor"), slow_turns=slow, fast_turns=fast), longest
+    if kind == "yarn":
+        spec = _yarn(spec, rope, rope.number("factor", longest / original))
+        return spec, max(longest, int(original * spec.factor))
+    if kind == "longrope":
+        return _longrope(spec, rope, rope.number("factor", longest / original)), longest
+    return spec, longest
+
+
+def _yarn(spec: RopeSpec, rope: Fields, factor: float) -> RopeSpec:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    weighted = rope.get("mscale") and rope.get("mscale_all_dim")
+    amplitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim")) if weighted else gain(1)
+    return replace(
+        spec,
+        factor=factor,
+        amplitude=rope.number("attention_factor", amplitude),
+        slow_turns=rope.number("beta_slow", 1),
+        fast_turns=rope.number("beta_fast", 32),
+        truncate=rope.flag("truncate", True),
+    )
+
+
+def _longrope(spec: RopeSpec, rope: Fields, factor: float) -> RopeSpec:
+    def factors(name: str) -> tuple[float, ...]:
+        return tuple(Fields({name: value}, rope.prefix).number(name) for value in rope.items(name, spec.dims // 2))
+
+    amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(spec.original_length, 2)))
+    return replace(
+        spec,
+        amplitude=rope.number("attention_factor", amplitude),
+        short_factors=factors("short_factor"),
+        long_factors=factors("long_factor"),
+    )

@@ -1,0 +1,66 @@
+"""Owns what lives on the device between steps, and runs each step's forward pass."""
+
+from bisect import bisect_left
+
+import torch
+from torch import Tensor
+
+from everyflop.core.step import SamplePlan, StepPlan
+from everyflop.kernels.kv_cache import KVCache
+from everyflop.kernels.launch import kernel_chip
+from everyflop.kernels.paged_attention import tile_planner
+from everyflop.models.decoder import Decoder
+from everyflop.runner.buckets import Bucket, bucket_sizes
+from everyflop.runner.sampler import PendingResult, sample_step
+from everyflop.runner.sizing import Capacity
+from everyflop.runner.transfer import upload
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, capacity: Capacity) -> None:
+        spec, like = decoder.spec, decoder.embedding
+        self.decoder = decoder
+        self.capacity = capacity
+        shape = (capacity.pages, spec.kv_heads, capacity.page_size, spec.head_dim)
+        self.caches = []
+        for layer in decoder.layers:
+            keys, values = like.new_empty(2, *shape, dtype=capacity.kv_dtype)
+            scales = layer.attention.cache_scales if keys.element_size() == 1 else (1.0, 1.0)
+            self.caches.append(KVCache(keys, values, *scales))
+        pages_per_slot = -(-capacity.max_length // capacity.page_size)
+        self.page_table = like.new_zeros(capacity.slots, pages_per_slot, dtype=torch.int32)
+        self.last_tokens = like.new_zeros(capacity.slots, dtype=torch.int32)
+
+        chip = kernel_chip(like)
+        self._sizes = bucket_sizes(capacity.step_tokens)
+        self.hidden = like.new_zeros(self._sizes[-1], spec.hidden_size)
+        # The torch references take any size, so they get no buckets and no padding.
+        self.buckets: list[Bucket] = []
+        if chip is not None:
+            planner = tile_planner(chip, spec.heads, spec.kv_heads, spec.head_dim, like.dtype)
+            self.buckets = [Bucket(size, planner, self.page_table) for size in self._sizes]
+
+    @property
+    def device(self) -> torch.device:
+        return self.hidden.device
+
+    @torch.inference_mode()
+    def forward(self, plan: StepPlan) -> None:
+        if plan.page_updates.size:
+            indices, pages = upload(self.device, *plan.page_updates)
+            self.page_table.view(-1).scatter_(0, indices.long(), pages)
+        count = len(plan.token_ids)
+        bucket = self.buckets[bisect_left(self._sizes, count)] if self.buckets else Bucket(count, None, self.page_table)
+        bucket.fill(plan)
+        if bucket.graph is not None:
+            bucket.graph.replay()
+        else:
+            self.decoder.forward(bucket.batch(plan), self.caches, self.last_tokens, self.residual(bucket))
+
+    @torch.inference_mode()
+    def sample(self, plan: SamplePlan) -> PendingResult:
+        """Sample from the last forward pass. It is a separate call so that only sampling waits for a grammar's mask."""
+        return sample_step(self.decoder, self.hidden, self.last_tokens, plan)
+
+    def residual(self, bucket: Bucket) -> Tensor:
+        return self.hidden[: bucket.size]

@@ -1,0 +1,123 @@
+"""Sizes the batch and the KV cache from the device's memory."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from everyflop.core.config import DTYPE_NAMES, EngineConfig
+from everyflop.core.errors import ModelError
+from everyflop.hardware.chip import chip_of
+from everyflop.hardware.device import memory_bytes
+from everyflop.models.spec import ModelSpec
+from everyflop.runner.buckets import MAX_GRAPH_TOKENS
+from everyflop.runner.sampler import SCORE_ROWS
+
+GIB = 1 << 30
+LARGE_CARD_BYTES = 40 * GIB
+# Loaded kernels, cuBLAS workspaces, graphs, and what the allocator loses to rounding.
+GPU_OVERHEAD_BYTES = GIB
+CPU_CACHE_BYTES = 2 * GIB
+DEFAULT_PAGE_SIZE = 16
+# Cache slots and page-table indices are int32.
+MAX_INDEX = 2**31 - 1
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    slots: int
+    step_tokens: int
+    max_length: int
+    pages: int
+    page_size: int
+    kv_dtype: torch.dtype
+
+
+def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    """Most CPUs have no fast 16-bit products, and float32 on a GPU halves the speed for little gain."""
+    name = DTYPE_NAMES[config.dtype]
+    if name == "auto":
+        name = "float32" if device.type == "cpu" else "float16" if spec.checkpoint_dtype == "float16" else "bfloat16"
+    return getattr(torch, name)
+
+
+def choose_max_length(config: EngineConfig, spec: ModelSpec) -> int:
+    if (config.max_model_len or 0) > spec.max_context:
+        raise ModelError(f"max_model_len is {config.max_model_len:,} and the model's context is {spec.max_context:,}.")
+    return config.max_model_len or spec.max_context
+
+
+def check_weights_fit(weight_bytes: float, config: EngineConfig, device: torch.device) -> None:
+    free, total = memory_bytes(device)
+    usable = min(free, total * config.gpu_memory_utilization) if device.type == "cuda" else free
+    if weight_bytes > usable:
+        raise ModelError(
+            f"The weights need {weight_bytes / GIB:,.1f} GiB and {device.type} has {usable / GIB:,.1f} GiB to use. "
+            "Choose a smaller model or a narrower type, or free some memory."
+        )
+
+
+def plan_capacity(
+    config: EngineConfig, spec: ModelSpec, device: torch.device, dtype: torch.dtype, loaded_bytes: int
+) -> Capacity:
+    """Call it with the weights loaded. `loaded_bytes` is what they took."""
+    free, total = memory_bytes(device)
+    on_gpu = device.type == "cuda"
+    default_slots, default_tokens = (
+        (64, 512) if not on_gpu else (1024, 8192) if total > LARGE_CARD_BYTES else (256, 2048)
+    )
+    slots = config.max_num_seqs or default_slots
+    step_tokens = config.max_num_batched_tokens or max(default_tokens, slots)
+    slots = min(slots, step_tokens)
+    max_length, page_size = choose_max_length(config, spec), config.block_size or DEFAULT_PAGE_SIZE
+    pages_per_slot = -(-max_length // page_size)
+    if slots * pages_per_slot > MAX_INDEX:
+        raise ModelError(f"{slots:,} sequences of {max_length:,} tokens overflow the page table. Lower either.")
+
+    kv_dtype = _kv_dtype(config, device, dtype)
+    page_bytes = spec.kv_elements_per_token * page_size * kv_dtype.itemsize
+    working = _working_bytes(spec, dtype, slots, step_tokens) + 4 * slots * pages_per_slot
+    if on_gpu:
+        spare = min(free, total * config.gpu_memory_utilization - loaded_bytes) - working - GPU_OVERHEAD_BYTES
+    else:
+        spare = min((free - working) / 2, max(CPU_CACHE_BYTES, pages_per_slot * page_bytes))
+    pages = min(int(spare // page_bytes), slots * pages_per_slot, MAX_INDEX // page_size)
+    if config.num_gpu_blocks_override:
+        pages = config.num_gpu_blocks_override
+        if pages * page_bytes > free:
+            raise ModelError(
+                f"{pages:,} pages need {pages * page_bytes / GIB:,.1f} GiB, and {free / GIB:,.1f} is free."
+            )
+    return Capacity(slots, step_tokens, _fit_length(config, max_length, pages * page_size), pages, page_size, kv_dtype)
+
+
+def _kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    if config.kv_cache_dtype == "auto":
+        return dtype
+    if device.type == "cuda" and not chip_of(device).has_fp8:
+        raise ModelError(f"An FP8 KV cache needs sm_89 or later, and {chip_of(device).name} is older.")
+    return torch.float8_e4m3fn
+
+
+def _working_bytes(spec: ModelSpec, dtype: torch.dtype, slots: int, step_tokens: int) -> int:
+    """Activations of the largest step and of the graphs' own pool, and logits with their copies for logprobs."""
+    per_token = (3 * spec.intermediate_size + 2 * spec.qkv_size + 4 * spec.hidden_size) * dtype.itemsize
+    logit_rows = 2 * slots + 4 * SCORE_ROWS
+    return (step_tokens + min(step_tokens, MAX_GRAPH_TOKENS)) * per_token + logit_rows * spec.vocab_size * 4
+
+
+def _fit_length(config: EngineConfig, max_length: int, pool_tokens: int) -> int:
+    """A request that can never fit must be refused, so the context is never larger than the pool."""
+    if pool_tokens >= max_length:
+        return max_length
+    if pool_tokens < 2:
+        raise ModelError("No memory is left for the KV cache. Raise --gpu-memory-utilization or lower --max-num-seqs.")
+    if config.max_model_len:
+        raise ModelError(
+            f"max_model_len is {max_length:,} and the KV cache holds {pool_tokens:,} tokens. "
+            "Lower --max-model-len or raise --gpu-memory-utilization."
+        )
+    log.warning(f"The context is {pool_tokens:,} tokens, not the model's {max_length:,}: the KV cache holds no more.")
+    return pool_tokens

@@ -1,0 +1,203 @@
+"""Decides what each step computes.
+
+There are no prefill and decode phases. Each sequence's count of computed tokens chases its length under one token
+budget, oldest first. Chunked prefill, prefix hits, recomputing after preemption and draft tokens all follow from that.
+"""
+
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+
+from everyflop.core.errors import RequestError
+from everyflop.core.request import Request
+from everyflop.core.step import Ints, StepPlan
+from everyflop.scheduler.forecast import Forecast
+from everyflop.scheduler.memory import PagedMemory
+from everyflop.scheduler.table import NO_SLOT, Sequence, SlotTable
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The pool holds at least one sequence of `max_length`. Past `rope_switch`, a sequence is computed afresh."""
+
+    slots: int
+    step_tokens: int
+    max_length: int
+    pages: int
+    page_size: int
+    prefix_caching: bool = True
+    rope_switch: int | None = None
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.table = SlotTable(limits.slots, limits.max_length, limits.page_size)
+        self.memory = PagedMemory(self.table, limits.pages, limits.page_size, limits.prefix_caching)
+        self.sequences: dict[int, Sequence] = {}
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
+        self._running = np.empty(0, np.int32)
+        self._forecast = Forecast(limits.pages, limits.page_size)
+
+    @property
+    def running(self) -> Ints:
+        """Slots that hold pages, oldest first."""
+        self._running = self._running[self.table.page_counts[self._running] > 0]
+        return self._running
+
+    def add(self, request: Request) -> None:
+        if request.id in self.sequences:
+            raise RequestError(f"Request {request.id} is already in the engine.")
+        self.sequences[request.id] = self.waiting[request.id] = Sequence(request)
+
+    def remove(self, request_id: int) -> None:
+        """End a request. What a step in flight returns for it is stale, and its slot's serial says so."""
+        sequence = self.sequences.pop(request_id)
+        if self.waiting.pop(request_id, None) is None:
+            self.memory.detach(sequence)
+        if sequence.slot != NO_SLOT:
+            self._forecast.observe(int(self.table.lengths[sequence.slot] - self.table.prompt_lengths[sequence.slot]))
+            self.table.vacate(sequence.slot)
+
+    def schedule(self, drafts: dict[int, Ints] | None = None) -> StepPlan | None:
+        """Plan a step, and count its tokens as computed. `drafts` maps slots with no step in flight to guesses."""
+        preemptions = self.preemptions
+        slots, counts = self._continue_running(drafts or {})
+        admitted: list[tuple[int, int]] = []
+        # A sequence preempted just now may have a token in flight, and must not return before it is read.
+        if self.waiting and self.preemptions == preemptions:
+            admitted = self._admit(self.limits.step_tokens - int(counts.sum()))
+        if admitted:
+            new_slots, new_counts = np.array(admitted, np.int32).T
+            self._running = np.concatenate([self._running, new_slots])
+            slots, counts = np.concatenate([slots, new_slots]), np.concatenate([counts, new_counts])
+        return self._plan(slots, counts) if len(slots) else None
+
+    def audit(self) -> None:
+        table = self.table
+        self.memory.pool.audit(page for slot in table.sequences for page in table.held_pages(slot))
+        seated = {sequence.slot for sequence in self.sequences.values()} - {NO_SLOT}
+        running = {sequence.slot for key, sequence in self.sequences.items() if key not in self.waiting}
+        if seated != table.sequences.keys() or sorted(running) != sorted(self.running.tolist()):
+            raise RuntimeError("Slots and requests do not match.")
+
+    def _continue_running(self, drafts: dict[int, Ints]) -> tuple[Ints, Ints]:
+        table = self.table
+        if self.limits.rope_switch is not None:
+            self._restart_past_rope_switch(self.limits.rope_switch)
+        slots = self.running
+        lengths = table.lengths[slots] + table.pending[slots]
+        wanted = np.where(lengths < table.limits[slots], np.maximum(lengths - table.computed[slots], 0), 0)
+        counts = np.clip(self.limits.step_tokens - (np.cumsum(wanted) - wanted), 0, wanted).astype(np.int32)
+        extra = self.memory.shortfall(slots, counts)
+        while extra.sum() > self.memory.pool.available:
+            self._preempt(int(slots[-1]))
+            slots, counts, extra = slots[:-1], counts[:-1], extra[:-1]
+        self.memory.grow(slots, extra)
+        self._running = slots
+        if drafts:
+            self._add_drafts(slots, counts, drafts)
+        return slots[counts > 0], counts[counts > 0]
+
+    def _add_drafts(self, slots: Ints, counts: Ints, drafts: dict[int, Ints]) -> None:
+        """Guesses get only the budget and the pages that nothing else needs."""
+        table, budget = self.table, self.limits.step_tokens - int(counts.sum())
+        for index in np.flatnonzero(np.isin(slots, list(drafts)) & (counts == 1)).tolist():
+            slot = int(slots[index])
+            length = int(table.lengths[slot])
+            end = min(
+                table.limits[slot] - 1, (table.page_counts[slot] + self.memory.pool.available) * self.limits.page_size
+            )
+            if self.limits.rope_switch is not None and length <= self.limits.rope_switch:
+                end = min(end, self.limits.rope_switch)
+            guess = drafts[slot][: max(0, min(budget, int(end) - length))]
+            if table.computed[slot] == length - 1 and len(guess):
+                table.tokens[slot, length : length + len(guess)] = guess
+                counts[index] += len(guess)
+                budget -= len(guess)
+                own = slice(index, index + 1)
+                self.memory.grow(slots[own], self.memory.shortfall(slots[own], counts[own]))
+
+    def _restart_past_rope_switch(self, switch: int) -> None:
+        table, slots = self.table, self.running
+        crossed = (table.rotation_offsets[slots] == 0) & (table.lengths[slots] + table.pending[slots] > switch)
+        for slot in slots[crossed][::-1].tolist():
+            self._preempt(slot)
+
+    def _preempt(self, slot: int) -> None:
+        sequence = self.table.sequences[slot]
+        self.memory.detach(sequence)
+        self.waiting[sequence.request.id] = sequence
+        self.waiting.move_to_end(sequence.request.id, last=False)
+        self.preemptions += 1
+
+    def _admit(self, budget: int) -> list[tuple[int, int]]:
+        """Start waiting sequences in order, while the budget, the slots and the pages last. Returns slots and counts."""
+        table, memory, running = self.table, self.memory, self._running
+        admitted: list[tuple[int, int]] = []
+        reserved = None
+        while self.waiting and budget > 0:
+            sequence = next(iter(self.waiting.values()))
+            request, is_new = sequence.request, sequence.slot == NO_SLOT
+            if is_new and not table.has_free_slot:
+                break
+            if reserved is None:
+                remaining = table.limits[running] - table.lengths[running]
+                reserved = self._forecast.peak_growth(remaining, table.page_counts[running])
+            length = len(request.prompt_token_ids) if is_new else int(table.lengths[sequence.slot])
+            switch = self.limits.rope_switch
+            rotation_offset = switch if switch is not None and length > switch else 0
+            found = memory.find_prefix(sequence, length, rotation_offset)
+            if request.params.prompt_logprobs is not None and length == len(request.prompt_token_ids):
+                found = []  # A cached position has no logits.
+            needed = memory.pages_for(length) - len(found) + memory.pool.count_unheld(found)
+            reserved += self._forecast.pages_to_come(table.limit_of(request) - length)
+            if (len(running) or admitted) and needed + reserved > memory.pool.available:
+                break
+
+            del self.waiting[request.id]
+            if is_new:
+                self._seat(sequence, len(found) * memory.page_size)
+            table.rotation_offsets[sequence.slot] = rotation_offset
+            memory.attach(sequence, found, length)
+            count = min(length - len(found) * memory.page_size, budget)
+            memory.publish(sequence, len(found) * memory.page_size + count)
+            admitted.append((sequence.slot, count))
+            budget -= count
+        return admitted
+
+    def _seat(self, sequence: Sequence, cached_tokens: int) -> None:
+        self.table.occupy(sequence)
+        sequence.cached_tokens = cached_tokens
+        sequence.queue_seconds = time.monotonic() - sequence.arrived_at
+        self.prefix_query_tokens += len(sequence.request.prompt_token_ids)
+        self.prefix_hit_tokens += cached_tokens
+
+    def _plan(self, slots: Ints, counts: Ints) -> StepPlan:
+        table, page_size = self.table, self.limits.page_size
+        firsts, lengths, pending = table.computed[slots], table.lengths[slots], table.pending[slots]
+        ends = firsts + counts
+        owners = np.repeat(slots, counts)
+        token_ends = np.cumsum(counts, dtype=np.int32)
+        positions = np.arange(len(owners), dtype=np.int32) + np.repeat(ends - token_ends, counts)
+        token_ids = table.tokens[owners, positions]
+        token_ids[token_ends[pending > 0] - 1] = -1 - slots[pending > 0]
+        logit_counts = np.maximum(ends - lengths - pending + 1, 0)
+        for index in np.flatnonzero((firsts < lengths - 1) & (firsts > 0)).tolist():
+            self.memory.publish(table.sequences[slots[index]], int(ends[index]))
+        table.computed[slots] = ends
+        table.pending[slots] += logit_counts > 0
+        return StepPlan(
+            slots=slots,
+            serials=table.serials[slots],
+            counts=counts,
+            first_positions=firsts,
+            logit_counts=logit_counts,
+            token_ids=token_ids,
+            rotation_rows=positions + table.rotation_offsets[owners],
+            cache_slots=table.pages[owners, positions // page_size] * page_size + positions % page_size,
+            page_updates=self.memory.take_updates(),
+        )

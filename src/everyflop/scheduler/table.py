@@ -1,0 +1,80 @@
+"""The state of admitted requests, as arrays indexed by slot, so that a step costs the same for 2,000 as for 20."""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from everyflop.core.request import Request
+from everyflop.core.step import Ints
+
+NO_SLOT = -1
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """What the arrays cannot hold. A sequence gets its slot when first admitted, and keeps it through preemption."""
+
+    request: Request
+    slot: int = NO_SLOT
+    arrived_at: float = field(default_factory=time.monotonic)
+    queue_seconds: float = 0.0
+    cached_tokens: int = 0
+    # The root key, then one for each full page hashed so far. The first `published` pages are findable.
+    page_keys: list[bytes] = field(default_factory=list)
+    published: int = 0
+
+
+class SlotTable:
+    def __init__(self, slots: int, max_length: int, page_size: int) -> None:
+        self.max_length = max_length
+        self.sequences: dict[int, Sequence] = {}
+        self._free = list(reversed(range(slots)))
+        self._last_serial = 0
+
+        def column(dtype: type = np.int32) -> np.ndarray:
+            return np.zeros(slots, dtype)
+
+        # Zeroed memory is committed only where it is written, so long contexts cost nothing until they are used.
+        self.tokens = np.zeros((slots, max_length), np.int32)
+        self.pages = np.zeros((slots, -(-max_length // page_size)), np.int32)
+        self.page_counts = column()
+        self.serials = column(np.int64)
+        self.request_ids = column(np.int64)
+        self.prompt_lengths = column()
+        self.limits = column()
+        # `computed` chases `lengths + pending`: tokens that the host knows, and those sampled but not yet read back.
+        self.lengths = column()
+        self.pending = column()
+        self.computed = column()
+        self.rotation_offsets = column()
+
+    @property
+    def has_free_slot(self) -> bool:
+        return bool(self._free)
+
+    def limit_of(self, request: Request) -> int:
+        return min(len(request.prompt_token_ids) + (request.params.max_tokens or self.max_length), self.max_length)
+
+    def occupy(self, sequence: Sequence) -> None:
+        slot = sequence.slot = self._free.pop()
+        prompt = sequence.request.prompt_token_ids
+        self._last_serial += 1
+        self.sequences[slot] = sequence
+        self.serials[slot] = self._last_serial
+        self.request_ids[slot] = sequence.request.id
+        self.tokens[slot, : len(prompt)] = prompt
+        self.prompt_lengths[slot] = self.lengths[slot] = len(prompt)
+        self.limits[slot] = self.limit_of(sequence.request)
+        self.pending[slot] = 0
+
+    def vacate(self, slot: int) -> None:
+        del self.sequences[slot]
+        self.serials[slot] = 0
+        self._free.append(slot)
+
+    def known_tokens(self, slot: int) -> Ints:
+        return self.tokens[slot, : self.lengths[slot]]
+
+    def held_pages(self, slot: int) -> list[int]:
+        return self.pages[slot, : self.page_counts[slot]].tolist()
