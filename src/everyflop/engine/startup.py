@@ -39,7 +39,12 @@ def start(config: EngineConfig) -> Started:
     spec = read_spec(resolve_model(config.model, config.revision, weights=False))
     dtype = choose_dtype(config, spec, device)
     max_length = choose_max_length(config, spec)
-    check_weights_fit(spec.parameters * dtype.itemsize, config, device)
+    if config.quantization not in (None, "fp8"):
+        raise ModelError(f"quantization must be fp8, not {config.quantization!r}.")
+    fp8 = config.quantization == "fp8"
+    check_weights_fit(
+        spec.parameters * dtype.itemsize - fp8 * spec.layer_parameters * (dtype.itemsize - 1), config, device
+    )
     dummy = config.load_format == "dummy"
     folder = resolve_model(config.model, config.revision, weights=not dummy)
     graphs = device.type == "cuda" and not config.enforce_eager
@@ -48,7 +53,7 @@ def start(config: EngineConfig) -> Started:
             _measured[device, dtype] = measure_ceilings(device, dtype)
         free_before = memory_bytes(device)[0]
         checkpoint = DummyCheckpoint(device) if dummy else SafetensorsCheckpoint(folder, device)
-        decoder = load_decoder(spec, checkpoint, dtype, max_length)
+        decoder = load_decoder(spec, checkpoint, dtype, max_length, config.quantization)
         torch.cuda.empty_cache()
         capacity = plan_capacity(config, spec, device, dtype, free_before - memory_bytes(device)[0])
         runner = Runner(decoder, capacity)
@@ -72,7 +77,7 @@ def start(config: EngineConfig) -> Started:
         cuda_graphs=graphs,
     )
     linears = [decoder.head, *(linear for layer in decoder.layers for linear in layer.linears)]
-    cost = ModelCost(spec, sum(linear.weight.nbytes for linear in linears), capacity.kv_dtype.itemsize)
+    cost = ModelCost(spec, sum(linear.weight.nbytes for linear in linears), capacity.kv_dtype.itemsize, fp8)
     return Started(runner, info, cost, _measured[device, dtype])
 
 

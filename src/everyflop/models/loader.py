@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from everyflop.core.errors import ModelError
-from everyflop.kernels.norm import Norm
+from everyflop.kernels.norm import Norm, quantize_rows_reference
 from everyflop.layers.attention import Attention
 from everyflop.layers.linear import Linear
 from everyflop.layers.mlp import GatedMlp
-from everyflop.layers.weights import DenseWeight
+from everyflop.layers.weights import DenseWeight, ScaledWeight
 from everyflop.models.checkpoint import Checkpoint
 from everyflop.models.decoder import Decoder, Layer
 from everyflop.models.rotary import rotation_table
@@ -18,8 +18,10 @@ from everyflop.models.spec import LayerSpec, ModelSpec
 from everyflop.support.progress import track
 
 
-def load_decoder(spec: ModelSpec, checkpoint: Checkpoint, dtype: torch.dtype, max_length: int) -> Decoder:
-    decoder = _Loader(spec, checkpoint, dtype, max_length).decoder()
+def load_decoder(
+    spec: ModelSpec, checkpoint: Checkpoint, dtype: torch.dtype, max_length: int, scheme: str | None = None
+) -> Decoder:
+    decoder = _Loader(spec, checkpoint, dtype, max_length, scheme).decoder()
     # Older checkpoints store the rotary frequencies, which the config already gives.
     if unread := [name for name in checkpoint.unread() if not name.endswith("rotary_emb.inv_freq")]:
         raise ModelError(f"The checkpoint holds {unread[0]}, which the model in config.json has no place for.")
@@ -33,8 +35,10 @@ def join_rows(parts: Iterable[Tensor], interleave: bool) -> Tensor:
 
 
 class _Loader:
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, dtype: torch.dtype, max_length: int) -> None:
-        self.spec, self.checkpoint, self.dtype = spec, checkpoint, dtype
+    def __init__(
+        self, spec: ModelSpec, checkpoint: Checkpoint, dtype: torch.dtype, max_length: int, scheme: str | None
+    ) -> None:
+        self.spec, self.checkpoint, self.dtype, self.scheme = spec, checkpoint, dtype, scheme
         self.rotations = rotation_table(spec.rope, max_length, checkpoint.device)
 
     def decoder(self) -> Decoder:
@@ -85,6 +89,9 @@ class _Loader:
         """`parts` maps each module that shares this input to its count of rows."""
         matrix = join_rows((self.tensor(f"{name}.weight", rows, columns) for name, rows in parts.items()), gated)
         bias = join_rows((self.tensor(f"{name}.bias", rows) for name, rows in parts.items()), gated) if biased else None
+        if self.scheme == "fp8":
+            values, scale = quantize_rows_reference(matrix, torch.float8_e4m3fn)
+            return Linear(ScaledWeight(values, scale.T.contiguous()), bias, gated)
         return Linear(DenseWeight(matrix), bias, gated)
 
     def norm(self, name: str) -> Norm:
