@@ -54,10 +54,14 @@ def compile_template(source: str) -> jinja2.Template:
         raise ModelError(f"The chat template, line {error.lineno}, is not valid Jinja: {error.message}") from error
 
 
-def render(source: str, messages: Sequence[Any], continue_final_message: bool, variables: dict[str, Any]) -> str:
+def plain_messages(messages: Sequence[Any]) -> list[Message]:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    plain = [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def render(source: str, messages: Sequence[Any], continue_final_message: bool, variables: dict[str, Any]) -> str:
+    plain = plain_messages(messages)
     if "developer" not in source:
         plain = [message | {"role": "system"} if message["role"] == "developer" else message for message in plain]
     if continue_final_message:

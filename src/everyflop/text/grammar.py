@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,13 @@ _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_sepa
 
 def compile_grammar(params: StructuredOutputsParams) -> str:
     """The constraint in llguidance's serialised form."""
-    return checked(serialise(params))
+    from llguidance import LLMatcher
+
+    grammar = serialise(params)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_limits())
+    if failed:
+        raise _uncompilable(messages[0])
+    return grammar
 
 
 def serialise(params: StructuredOutputsParams) -> str:
@@ -61,14 +67,13 @@ def json_schema(schema: str | dict[str, Any] | None) -> dict[str, Any]:
     return parsed | {"x-guidance": _JSON_LAYOUT}
 
 
-def checked(grammar: str, vocabulary: "LLTokenizer | None" = None) -> str:
-    """Return `grammar` if it compiles. One that names tokens needs the `vocabulary`."""
+def new_matcher(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
     from llguidance import LLMatcher
 
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, vocabulary, limits=_limits())
-    if failed:
-        raise RequestError(f"The output constraint cannot be compiled: {_brief(messages[0])}", _FIELD)
-    return grammar
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_limits())
+    if matcher.is_error():
+        raise _uncompilable(matcher.get_error())
+    return matcher
 
 
 def load_vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> "LLTokenizer":
@@ -95,6 +100,10 @@ def _check_size(text: str) -> None:
         )
 
 
+def _uncompilable(reason: str) -> RequestError:
+    return RequestError(f"The output constraint cannot be compiled: {_brief(reason)}", _FIELD)
+
+
 def _brief(message: str) -> str:
     return " ".join(message.split())[:400]
 
@@ -107,6 +116,8 @@ class GrammarMasks:
         self._vocab_size = vocab_size
         self._eos_token_ids = tuple(eos_token_ids)
         self._matchers: dict[int, LLMatcher] = {}
+        # Compiling holds up a step, and the samples of one request or the calls of one client share a grammar.
+        self._compiled = lru_cache(maxsize=32)(lambda grammar: new_matcher(self._vocabulary, grammar))
 
     def __len__(self) -> int:
         return len(self._matchers)
@@ -119,23 +130,23 @@ class GrammarMasks:
             raise RequestError(f"Structured output needs the model's own tokenizer. {error}", _FIELD) from error
         return load_vocabulary(tokenizer, self._vocab_size, self._eos_token_ids)
 
-    def start(self, request_id: int, grammar: str) -> None:
-        from llguidance import LLMatcher
+    def index_vocabulary(self) -> None:
+        """Do now what the first `start` would otherwise do."""
+        _ = self._vocabulary
 
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_limits())
-        if matcher.is_error():
-            raise RequestError(f"The output constraint cannot be compiled: {_brief(matcher.get_error())}", _FIELD)
-        self._matchers[request_id] = matcher
+    def start(self, request_id: int, grammar: str) -> None:
+        self._matchers[request_id] = self._compiled(grammar).deep_copy()
 
     def accept(self, request_id: int, token_id: int) -> str | None:
         """Advance by a sampled token. Returns the reason if the matcher has failed, here or in `fill`."""
         matcher = self._matchers[request_id]
-        if not matcher.is_error():
-            if token_id in self._vocabulary.eos_tokens and matcher.is_accepting():
-                return None
-            if matcher.consume_token(token_id):
-                return None
-        return f"The output constraint failed: {_brief(matcher.get_error())}"
+        if not (token_id in self._vocabulary.eos_tokens and matcher.is_accepting()):
+            matcher.consume_token(token_id)
+        return self.failure(request_id)
+
+    def failure(self, request_id: int) -> str | None:
+        matcher = self._matchers[request_id]
+        return f"The output constraint failed: {_brief(matcher.get_error())}" if matcher.is_error() else None
 
     def fill(self, request_ids: Sequence[int]) -> np.ndarray:
         """int32 [requests, ceil(vocabulary / 32)], where a set bit allows the token. No row is empty."""

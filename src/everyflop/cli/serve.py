@@ -1,0 +1,115 @@
+"""`everyflop serve`."""
+
+import os
+import sys
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from everyflop.core.config import DEFAULT_MODEL, EngineConfig
+from everyflop.core.errors import InputError
+from everyflop.server.settings import ServerSettings
+from everyflop.server.vllm_flags import translate
+
+app = typer.Typer(add_completion=False)
+
+_KEY_VARIABLES = ("EVERYFLOP_API_KEY", "VLLM_API_KEY")
+
+
+class _VllmCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own_flags = {flag for param in self.get_params(ctx) for flag in (*param.opts, *param.secondary_opts)}
+        arguments, notes = translate(args, own_flags)
+        for note in notes:
+            print(note, file=sys.stderr)
+        return super().parse_args(ctx, arguments)
+
+
+def _engine(text: str, *flags: str, **options: Any) -> Any:
+    """An option whose parameter is named like a field of EngineConfig, and so reaches the engine by itself."""
+    return typer.Option(*flags, help=text, rich_help_panel="Engine", **options)
+
+
+def _text(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Text")
+
+
+def _limit(text: str, lowest: float) -> Any:
+    return typer.Option(help=text, min=lowest, rich_help_panel="Limits")
+
+
+def _api_keys(given: list[str] | None) -> tuple[str, ...]:
+    keys = given or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]
+    if not all(key.strip() for key in keys):
+        raise InputError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
+    return tuple(key.strip() for key in keys)
+
+
+@app.command(cls=_VllmCommand)
+def serve(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="A Hub id or a folder.")] = DEFAULT_MODEL,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = ServerSettings.host,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = ServerSettings.port,
+    api_key: Annotated[list[str] | None, typer.Option(help="Keys that clients may use. Or EVERYFLOP_API_KEY.")] = None,
+    served_model_name: Annotated[list[str] | None, typer.Option(help="Names for the model in the API.")] = None,
+    allowed_origins: Annotated[list[str] | None, typer.Option(help="Web origins that may call it, or *.")] = None,
+    enable_log_requests: Annotated[bool, typer.Option(help="Log each request's body, prompts included.")] = False,
+    disable_log_stats: Annotated[bool, typer.Option("--disable-log-stats", help="No line of rates.")] = False,
+    tokenizer: Annotated[str | None, _text("A Hub id or a folder, in place of the model's tokenizer.")] = None,
+    chat_template: Annotated[str | None, _text("A Jinja file, or the template itself.")] = None,
+    tool_call_parser: Annotated[str | None, _text("hermes, llama3_json or mistral. Chosen if left out.")] = None,
+    reasoning_parser: Annotated[str | None, _text("qwen3, deepseek_r1, mistral or none. Chosen if left out.")] = None,
+    generation_config: Annotated[str, _text("auto: the model's sampling defaults. vllm: neutral ones.")] = "auto",
+    max_queue: Annotated[int, _limit("Sequences that may wait before 429.", 0)] = ServerSettings.max_queue,
+    client_timeout: Annotated[float, _limit("Seconds to wait for a client.", 0.1)] = ServerSettings.client_timeout_s,
+    stall_timeout: Annotated[float, _limit("Seconds the engine may be silent.", 1)] = ServerSettings.stall_timeout_s,
+    step_timeout: Annotated[float | None, _limit("Seconds for one step: 20 on a GPU, 600 on a CPU.", 1)] = None,
+    shutdown_timeout: Annotated[float, _limit("Seconds to drain on SIGTERM.", 0)] = ServerSettings.shutdown_timeout_s,
+    max_restarts: Annotated[int, _limit("Engine restarts before giving up.", 0)] = ServerSettings.max_restarts,
+    revision: Annotated[str | None, _engine("A branch, tag or commit on the Hub.")] = None,
+    dtype: Annotated[str, _engine("auto, bfloat16, float16 or float32.")] = EngineConfig.dtype,
+    load_format: Annotated[str, _engine("auto, safetensors, or dummy for random weights.")] = EngineConfig.load_format,
+    device: Annotated[str, _engine("auto, cuda or cpu.")] = EngineConfig.device,
+    max_model_len: Annotated[int | None, _engine("The context, in tokens.")] = None,
+    max_num_seqs: Annotated[int | None, _engine("Sequences that run at once.")] = None,
+    max_num_batched_tokens: Annotated[int | None, _engine("Tokens in one step.")] = None,
+    gpu_memory_utilization: Annotated[float, _engine("Share of the card.")] = EngineConfig.gpu_memory_utilization,
+    block_size: Annotated[int | None, _engine("Tokens in a page of the KV cache.")] = None,
+    num_gpu_blocks_override: Annotated[int | None, _engine("Pages in the KV cache.")] = None,
+    enable_prefix_caching: Annotated[bool, _engine("Reuse the pages of a repeated prefix.")] = True,
+    async_scheduling: Annotated[bool | None, _engine("Plan a step while the last one runs.")] = None,
+    enforce_eager: Annotated[bool, _engine("Do without CUDA graphs.")] = False,
+    seed: Annotated[int | None, _engine("For requests that bring none.")] = None,
+    watermark_key: Annotated[str | None, _engine("Watermark sampled text.", envvar="EVERYFLOP_WATERMARK_KEY")] = None,
+) -> None:
+    """Serve a model to OpenAI and Anthropic clients. Takes the flags of `vllm serve`."""
+    if generation_config not in ("auto", "vllm"):
+        raise InputError(f"--generation-config must be auto or vllm, not {generation_config!r}.")
+    given = context.params
+    settings = ServerSettings(
+        engine=EngineConfig(**{field.name: given[field.name] for field in fields(EngineConfig) if field.name in given}),
+        host=host,
+        port=port,
+        served_model_names=tuple(served_model_name or ()),
+        api_keys=_api_keys(api_key),
+        allowed_origins=tuple(allowed_origins or ()),
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+        use_generation_config=generation_config == "auto",
+        max_queue=max_queue,
+        client_timeout_s=client_timeout,
+        stall_timeout_s=stall_timeout,
+        step_timeout_s=step_timeout,
+        shutdown_timeout_s=shutdown_timeout,
+        max_restarts=max_restarts,
+        log_requests=enable_log_requests,
+        log_stats=not disable_log_stats,
+    )
+    from everyflop.server import run
+
+    run.serve(settings)

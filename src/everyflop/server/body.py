@@ -1,0 +1,60 @@
+"""Turns a request's bytes into a typed record, or into a refusal that names the field."""
+
+import codecs
+import re
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from everyflop.core.errors import RequestError
+from everyflop.server.settings import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from everyflop.support.files import decode_text
+
+Body = TypeVar("Body")
+
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_PLACE = re.compile(r"(?P<fault>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(\w+)`")
+
+
+@cache
+def _decoder(body_type: Any) -> msgspec.json.Decoder:
+    return msgspec.json.Decoder(body_type)
+
+
+def decode_body(data: bytes, body_type: type[Body]) -> Body:
+    try:
+        if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            data = decode_text(data).encode()
+        _check_shape(data)
+        return _decoder(body_type).decode(data)
+    except msgspec.ValidationError as error:
+        raise _named(str(error)) from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from error
+
+
+def _check_shape(data: bytes) -> None:
+    if data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
+        return
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    is_quote = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.count_nonzero(opens) > MAX_JSON_CONTAINERS:
+        raise RequestError(f"The body holds more than {MAX_JSON_CONTAINERS:,} JSON objects and arrays.")
+    if np.cumsum(np.where(opens[: 2 * MAX_JSON_CONTAINERS], 1, -1)).max(initial=0) > MAX_JSON_DEPTH:
+        raise RequestError(f"The body's JSON is nested more than {MAX_JSON_DEPTH} levels deep.")
+
+
+def _named(complaint: str) -> RequestError:
+    match = _PLACE.fullmatch(complaint)
+    assert match is not None
+    fault, field = match["fault"][:200], match["path"]
+    if missing := _MISSING.fullmatch(fault):
+        field = f"{field}.{missing[1]}" if field else missing[1]
+        return RequestError(f"{field} is required.", field)
+    return RequestError(f"{field or 'The body'} is not valid. {fault}.", field or None)

@@ -1,0 +1,168 @@
+"""The server's handle on the engine process: it starts it, feeds it, notices its death and starts another."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from typing import Any
+
+from everyflop.core.errors import EveryflopError, RequestError
+from everyflop.core.request import EngineInfo
+from everyflop.server.channel import Child
+from everyflop.server.engine_messages import HEARTBEAT_S, Abort, Add, Launch, Report, ResetPrefixCache
+from everyflop.server.errors import ApiError
+from everyflop.server.generation import Choice, Generation
+from everyflop.server.metrics import Metrics
+from everyflop.server.settings import ServerSettings
+
+log = logging.getLogger("everyflop.server")
+
+# Loading holds the interpreter's lock for long stretches, so the heartbeat is given longer then.
+_LOADING_SILENCE_S = 600
+_HEALTHY_S_TO_FORGET_RESTARTS = 600
+
+
+class EngineClient:
+    """`unavailable` is None while requests are taken, and otherwise the reason."""
+
+    info: EngineInfo
+
+    def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
+        self.unavailable: str | None = "The engine is starting."
+        self._settings = settings
+        self._metrics = metrics
+        self._choices: dict[int, Choice] = {}
+        self._child: Child | None = None
+        self._silent_beats = 0
+        self._launched = asyncio.Event()
+        self._launch_error: EveryflopError | None = None
+
+    async def start(self) -> None:
+        self._launched.clear()
+        self._launch_error = None
+        self._child = child = Child("everyflop.server.engine_process", self._receive)
+        await child.connect()
+        child.send(Launch(self._settings.engine_class, self._settings.engine, self._settings.step_timeout_s))
+        watch = asyncio.create_task(self._watch(child, _LOADING_SILENCE_S))
+        launched = asyncio.create_task(self._launched.wait())
+        try:
+            await asyncio.wait([watch, launched], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watch.cancel()
+            launched.cancel()
+        if self._launch_error or not self._launched.is_set():
+            status = await child.end(grace_s=2)
+            raise self._launch_error or EveryflopError(f"The engine ended while it loaded ({_describe(status)}).")
+        self.unavailable = None
+
+    async def supervise(self) -> None:
+        """Run until the engine has failed more often than it may be restarted, and then raise."""
+        restarts = 0
+        while self._child is not None:
+            began = time.monotonic()
+            fault = await self._watch(self._child, self._settings.stall_timeout_s)
+            self.unavailable = f"The engine {fault} and is being restarted."
+            self.fail_all(ApiError(503, f"The engine {fault} while it ran this request."))
+            self._metrics.engine_lost()
+            log.error("The engine %s (%s).", fault, _describe(await self._child.end(grace_s=1)))
+            if time.monotonic() - began > _HEALTHY_S_TO_FORGET_RESTARTS:
+                restarts = 0
+            while self.unavailable:
+                if restarts >= self._settings.max_restarts:
+                    raise EveryflopError(f"The engine {fault}, and --max-restarts ({restarts}) is used up.")
+                restarts += 1
+                log.warning("Restarting the engine, try %d of %d.", restarts, self._settings.max_restarts)
+                try:
+                    await self.start()
+                except EveryflopError as error:
+                    log.error("%s", error)
+            self._metrics.engine_restarts += 1
+            log.info("The engine is ready again.")
+
+    async def stop(self) -> None:
+        """End the process. A healthy engine audits its pages on the way out."""
+        if self._child is not None:
+            healthy = self.unavailable is None
+            status = await self._child.end(grace_s=4 if healthy else 0)
+            if healthy and status is not None and status > 0:
+                raise EveryflopError(f"The engine failed as it stopped ({_describe(status)}).")
+
+    def submit(self, generation: Generation) -> None:
+        if self.unavailable:
+            raise ApiError(503, self.unavailable)
+        self._send(Add([choice.request for choice in generation.choices]))
+        self._choices.update((choice.request.id, choice) for choice in generation.choices)
+
+    def withdraw(self, generation: Generation) -> None:
+        unfinished = [choice.request.id for choice in generation.choices if self._choices.pop(choice.request.id, None)]
+        if unfinished:
+            self._send(Abort(unfinished))
+            self._metrics.finished["abort"] += len(unfinished)
+
+    def fail_all(self, error: ApiError) -> None:
+        for choice in self._choices.values():
+            choice.generation.fail(error)
+        self._send(Abort(list(self._choices)))
+        self._metrics.finished["error"] += len(self._choices)
+        self._choices.clear()
+
+    def reset_prefix_cache(self) -> None:
+        self._send(ResetPrefixCache())
+
+    def _send(self, command: Any) -> None:
+        if self._child is not None:
+            self._child.send(command)
+
+    async def _watch(self, child: Child, silence_s: float) -> str:
+        # Beats are counted, not seconds, so that a pause of this process is not blamed on the engine.
+        self._silent_beats = 0
+        while not child.closed.is_set() and child.process.poll() is None:
+            if self._silent_beats * HEARTBEAT_S > silence_s:
+                return "froze"
+            self._silent_beats += 1
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await child.closed.wait()
+        return "died"
+
+    def _receive(self, message: Any) -> None:
+        self._silent_beats = 0
+        if isinstance(message, Report):
+            self._distribute(message)
+        elif isinstance(message, EngineInfo):
+            self.info = self._metrics.info = message
+            self._launched.set()
+        elif isinstance(message, EveryflopError):
+            self._launch_error = message
+            self._launched.set()
+
+    def _distribute(self, report: Report) -> None:
+        output, now = report.output, time.monotonic()
+        self._metrics.stats = report.stats
+        for request_id, (message, field) in report.refused.items():
+            if choice := self._choices.pop(request_id, None):
+                choice.generation.fail(RequestError(message, field))
+        tokens: dict[int, list[int]] = {request_id: [] for request_id in output.finished}
+        for request_id, token_id in zip(output.request_ids, output.token_ids, strict=True):
+            tokens.setdefault(request_id, []).append(token_id)
+        ended_here = []
+        for request_id, token_ids in tokens.items():
+            choice = self._choices.get(request_id)
+            if choice is None:
+                continue
+            try:
+                finished = choice.advance(token_ids, output, now)
+            except Exception:  # A fault in one request's text must not end the others.
+                log.exception("A request's output could not be processed.")
+                choice.generation.fail(ApiError(500, "The server failed on this request's output."))
+                continue
+            if finished:
+                del self._choices[request_id]
+                if request_id not in output.finished:
+                    ended_here.append(request_id)
+        if ended_here:
+            self._send(Abort(ended_here))
+
+
+def _describe(status: int | None) -> str:
+    return f"signal {-status}" if status is not None and status < 0 else f"exit status {status}"

@@ -1,0 +1,38 @@
+"""What the server and its engine process say to each other.
+
+The server sends `Launch`, then `Add`, `Abort` and `ResetPrefixCache`. The engine answers `Launch` with an `EngineInfo`
+or an `EveryflopError`. From then on it sends one `Report` a step, and None as a heartbeat.
+"""
+
+from typing import NamedTuple
+
+from everyflop.core.config import EngineConfig
+from everyflop.core.request import EngineStats, Request, StepOutput
+
+HEARTBEAT_S = 0.25
+
+
+class Launch(NamedTuple):
+    engine_class: str
+    config: EngineConfig
+    step_timeout_s: float | None
+
+
+class Add(NamedTuple):
+    requests: list[Request]
+
+
+class Abort(NamedTuple):
+    request_ids: list[int]
+
+
+class ResetPrefixCache(NamedTuple):
+    pass
+
+
+class Report(NamedTuple):
+    """`refused` holds the message and the field for each request that the engine would not take."""
+
+    output: StepOutput
+    stats: EngineStats
+    refused: dict[int, tuple[str, str | None]]

@@ -1,0 +1,94 @@
+"""The engine process: it takes commands between steps and sends one report a step."""
+
+import gc
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from pkgutil import resolve_name
+from typing import Any
+
+from everyflop.core.errors import EveryflopError, RequestError
+from everyflop.core.request import StepOutput
+from everyflop.server.channel import Parent
+from everyflop.server.engine_messages import HEARTBEAT_S, Abort, Add, Launch, Report
+
+GPU_STEP_TIMEOUT_S = 20
+CPU_STEP_TIMEOUT_S = 600
+_HEARTBEATS_TO_CLEAN_UP = 20
+
+
+class Heart(threading.Thread):
+    """Beats through a slow step, and falls silent once a step is overdue. It ends an orphaned process."""
+
+    def __init__(self, parent: Parent) -> None:
+        super().__init__(daemon=True)
+        self.beats_left = float("inf")
+        self._parent = parent
+
+    def run(self) -> None:
+        server = os.getppid()
+        with suppress(ConnectionError):
+            while os.getppid() == server:
+                time.sleep(HEARTBEAT_S)
+                self.beats_left -= 1
+                if self.beats_left > 0:
+                    self._parent.send(None)
+        time.sleep(HEARTBEAT_S * _HEARTBEATS_TO_CLEAN_UP)
+        os._exit(1)
+
+
+def _obey(engine: Any, commands: list[Any]) -> dict[int, tuple[str, str | None]]:
+    refused = {}
+    for command in commands:
+        if isinstance(command, Add):
+            for request in command.requests:
+                try:
+                    engine.add(request)
+                except RequestError as error:
+                    refused[request.id] = (str(error), error.field)
+        elif isinstance(command, Abort):
+            for request_id in command.request_ids:
+                engine.abort(request_id)
+        else:
+            engine.reset_prefix_cache()
+    return refused
+
+
+def _step_timeout_s(launch: Launch) -> float:
+    on_gpu = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+    return launch.step_timeout_s or (GPU_STEP_TIMEOUT_S if on_gpu else CPU_STEP_TIMEOUT_S)
+
+
+def _run(parent: Parent) -> None:
+    (launch,) = parent.receive(wait=True)
+    heart = Heart(parent)
+    heart.start()
+    try:
+        engine = resolve_name(launch.engine_class)(launch.config)
+    except (EveryflopError, OSError) as error:
+        parent.send(error if isinstance(error, EveryflopError) else EveryflopError(str(error)))
+        return
+    # A full collection over torch's objects would stall every stream.
+    gc.freeze()
+    beats_per_step = _step_timeout_s(launch) / HEARTBEAT_S
+    with suppress(ConnectionError):
+        parent.send(engine.info)
+        parent.send(Report(StepOutput(), engine.stats(), {}))
+        while True:
+            heart.beats_left = float("inf")
+            commands = parent.receive(wait=not engine.has_work)
+            heart.beats_left = beats_per_step
+            refused = _obey(engine, commands)
+            output = engine.step() if engine.has_work else StepOutput()
+            parent.send(Report(output, engine.stats(), refused))
+    engine.audit()
+
+
+if __name__ == "__main__":
+    with suppress(ConnectionError):
+        _run(Parent())
+    # Tearing down torch takes seconds, and the system frees it all anyway.
+    sys.stdout.flush()
+    os._exit(0)

@@ -1,0 +1,145 @@
+"""Every route, once: the application and the OpenAPI document are both built from this table."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from everyflop import __version__
+from everyflop.server.errors import ApiError
+from everyflop.server.exchange import Exchange, json_response
+from everyflop.server.openapi import Route, document
+from everyflop.server.protocols import messages, tokens
+from everyflop.server.protocols.chat import Chat
+from everyflop.server.protocols.completions import Completions
+from everyflop.server.protocols.responses import Responses
+from everyflop.server.served_model import ServedModel
+from everyflop.server.service import SERVICE, Service
+
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def _generating(path: str, summary: str, exchange: type[Exchange]) -> Route:
+    return Route("POST", path, summary, exchange.handle, exchange.body_type, streams=True)
+
+
+def _computing(path: str, summary: str, body_type: type, compute: Callable[[ServedModel, Any], Any]) -> Route:
+    async def handle(request: web.Request) -> web.Response:
+        service = request.app[SERVICE]
+        return await service.prepare(request, body_type, lambda body: json_response(compute(service.model, body)))
+
+    return Route("POST", path, summary, handle, body_type)
+
+
+def _page_file(path: str, name: str, content_type: str) -> Route:
+    async def handle(request: web.Request) -> web.Response:
+        text = files("everyflop.server").joinpath("page", name).read_text(encoding="utf-8")
+        return web.Response(text=text, content_type=content_type, headers=_PAGE_HEADERS)
+
+    return Route("GET", path, "The page.", handle, content_type=content_type, public=True)
+
+
+def _model_card(service: Service, name: str) -> dict[str, Any]:
+    """OpenAI's keys, vLLM's and Anthropic's."""
+    created, context = service.started_at, service.model.info.max_model_len
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "everyflop",
+        "root": service.settings.engine.model,
+        "parent": None,
+        "max_model_len": context,
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(created, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": context,
+    }
+
+
+async def _models(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    names = service.model.names
+    cards = [_model_card(service, name) for name in names]
+    return json_response(
+        {"object": "list", "data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+    )
+
+
+async def _model(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    return json_response(_model_card(service, service.model.resolve_name(request.match_info["model"])))
+
+
+async def _embeddings(request: web.Request) -> web.Response:
+    name = request.app[SERVICE].model.names[0]
+    raise ApiError(400, f"{name} generates text. This server does not compute embeddings.", "model")
+
+
+async def _health(request: web.Request) -> web.Response:
+    request.app[SERVICE].check_available()
+    return json_response({"status": "ok"})
+
+
+async def _version(request: web.Request) -> web.Response:
+    return json_response({"version": __version__})
+
+
+async def _metrics(request: web.Request) -> web.Response:
+    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    return web.Response(body=request.app[SERVICE].metrics.exposition(), headers=headers)
+
+
+async def _stats(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    return json_response(service.metrics.snapshot() | {"unavailable": service.engine.unavailable})
+
+
+async def _reset_prefix_cache(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    service.check_available()
+    service.engine.reset_prefix_cache()
+    return json_response({"status": "ok"})
+
+
+@cache
+def _document() -> dict[str, Any]:
+    return document(ROUTES)
+
+
+async def _openapi(request: web.Request) -> web.Response:
+    return json_response(_document())
+
+
+ROUTES = (
+    _generating("/v1/chat/completions", "OpenAI's chat API.", Chat),
+    _generating("/v1/completions", "OpenAI's completions API.", Completions),
+    _generating("/v1/responses", "OpenAI's responses API, without stored state.", Responses),
+    _generating("/v1/messages", "Anthropic's messages API.", messages.Messages),
+    _computing("/v1/messages/count_tokens", "A prompt's length.", messages.CountTokensRequest, messages.count_tokens),
+    _computing("/tokenize", "Text or messages to token ids.", tokens.TokenizeRequest, tokens.tokenize),
+    _computing("/detokenize", "Token ids to text.", tokens.DetokenizeRequest, tokens.detokenize),
+    Route("POST", "/v1/embeddings", "Always refused: no supported model computes embeddings.", _embeddings),
+    Route("POST", "/reset_prefix_cache", "Forget the cached prefixes.", _reset_prefix_cache),
+    Route("GET", "/v1/models", "The names that the model is served under.", _models),
+    Route("GET", "/v1/models/{model:.+}", "One of those names.", _model),
+    Route("GET", "/health", "200 while requests are taken, else 503.", _health, public=True),
+    Route("GET", "/ping", "The same as /health.", _health, public=True),
+    Route("GET", "/version", "The version of everyflop.", _version),
+    Route("GET", "/metrics", "Prometheus metrics.", _metrics, content_type="text/plain"),
+    Route("GET", "/openapi.json", "This document.", _openapi),
+    Route("GET", "/page/stats", "Counters for the page. Their shape may change.", _stats),
+    _page_file("/", "index.html", "text/html"),
+    _page_file("/page/page.js", "page.js", "text/javascript"),
+    _page_file("/page/page.css", "page.css", "text/css"),
+)
+PUBLIC_HANDLERS: frozenset[Handler] = frozenset(route.handler for route in ROUTES if route.public)

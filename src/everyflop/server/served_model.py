@@ -1,0 +1,167 @@
+"""The text side of the served model: from prompts and conversations to what the engine needs. Safe on any thread."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from everyflop.core.errors import InputError, RequestError
+from everyflop.core.request import EngineInfo
+from everyflop.core.sampling import SamplingParams
+from everyflop.models.hub import resolve_model
+from everyflop.server.errors import ApiError
+from everyflop.server.settings import ServerSettings
+from everyflop.support.files import read_json
+from everyflop.text import formats
+from everyflop.text.answer_grammar import answer_grammar
+from everyflop.text.answer_parser import AnswerParser
+from everyflop.text.chat_template import Message
+from everyflop.text.tokenizer import Tokenizer
+from everyflop.text.tool_parser import ToolCallParser
+from everyflop.text.tools import Tools, fit_to_template
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_RESERVED_VARIABLES = {"self", "messages", "tools", "add_generation_prompt", "continue_final_message"}
+_SAMPLE_CHARACTERS = 256 * 1024
+
+
+@dataclass(slots=True, kw_only=True)
+class Conversation:
+    messages: list[Message]
+    tools: Tools = field(default_factory=Tools)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    template_variables: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Job:
+    """`params.n` sequences for each prompt. `marker_ids` are the special tokens that the parser must see."""
+
+    prompts: list[list[int]]
+    params: SamplingParams
+    cache_salt: str | None = None
+    grammar: str | None = None
+    new_parser: Callable[[], AnswerParser] | None = None
+    marker_ids: tuple[int, ...] = ()
+
+
+class ServedModel:
+    """Built before the engine starts, so that a wrong tokenizer or template is reported at once."""
+
+    info: EngineInfo
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.names = settings.model_names
+        folder = resolve_model(settings.engine.model, settings.engine.revision, weights=False)
+        self.tokenizer = _load_tokenizer(settings, folder)
+        self.sampling_defaults = _sampling_defaults(folder) if settings.use_generation_config else {}
+        self._template = "\n".join(self.tokenizer.chat_templates.values()) if self.tokenizer else ""
+        self.tool_format = formats.detect_tool_format(self._template)
+        self.reasoning_format = formats.detect_reasoning_format(self._template)
+        if settings.tool_call_parser is not None:
+            self.tool_format = _choose("--tool-call-parser", settings.tool_call_parser, formats.TOOL_FORMATS)
+        if settings.reasoning_parser is not None:
+            self.reasoning_format = _choose("--reasoning-parser", settings.reasoning_parser, formats.REASONING_FORMATS)
+
+    def resolve_name(self, asked: str | None) -> str:
+        if asked and asked not in self.names:
+            message = f"The model {asked!r:.200} is not served here. This server has: {', '.join(self.names)}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return asked or self.names[0]
+
+    def need_tokenizer(self, field: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError("This model has no tokenizer. Send token ids, or serve it with --tokenizer.", field)
+        return self.tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool, must_fit: bool = True) -> list[int]:
+        tokenizer, limit = self.need_tokenizer("prompt"), self.info.max_model_len
+        sample = text[: max(_SAMPLE_CHARACTERS, 8 * limit)]
+        # Megabytes take seconds to tokenise, and their first part is enough to show that they cannot fit.
+        if must_fit and len(sample) < len(text) and (count := len(tokenizer.encode(sample))) > 1.1 * limit + 16:
+            raise RequestError(
+                f"The prompt has {len(text):,} characters, about {count * len(text) // len(sample):,} tokens, and the "
+                f"context holds {limit:,}. Shorten it or raise --max-model-len.",
+                "prompt",
+            )
+        return tokenizer.encode(text, add_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self.tokenizer.token_bytes(token_id) if self.tokenizer else b"token_id:%d" % token_id
+
+    def render(self, conversation: Conversation) -> str:
+        if reserved := _RESERVED_VARIABLES.intersection(conversation.template_variables):
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+        return self.need_tokenizer("messages").render_chat(
+            fit_to_template(conversation.messages, conversation.tools, self._template, self.tool_format),
+            conversation.tools.definitions,
+            conversation.add_generation_prompt,
+            conversation.continue_final_message,
+            **conversation.template_variables,
+        )
+
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        return self.encode(self.render(conversation), conversation.add_special_tokens, must_fit=False)
+
+    def chat_job(
+        self, conversation: Conversation, params: SamplingParams, cache_salt: str | None, keep_last: int | None = None
+    ) -> Job:
+        tokenizer, tools, reasoning = self.need_tokenizer("messages"), conversation.tools, self.reasoning_format
+        text = self.render(conversation)
+        prompt = self.encode(text, conversation.add_special_tokens, must_fit=keep_last is None)
+        reasoning_open = reasoning is not None and text.rstrip().endswith(reasoning.opening)
+        if reasoning and not reasoning_open:
+            already_answering = conversation.continue_final_message or text.rstrip().endswith(reasoning.closing)
+            reasoning = None if already_answering else reasoning
+        job = Job([self.truncate(prompt, keep_last)], params, cache_salt)
+        constraint = params.structured_outputs
+        job.grammar = answer_grammar(tokenizer, constraint, tools, self.tool_format, reasoning, reasoning_open)
+        if reasoning or tools.callable:
+            names = tools.schemas.keys()
+            job.new_parser = lambda: AnswerParser(
+                reasoning,
+                reasoning_open,
+                ToolCallParser(self.tool_format, names, tools.parallel) if tools.callable else None,
+            )
+            markers = [*(self.tool_format.markers if tools.callable else ())]
+            markers += (reasoning.opening, reasoning.closing) if reasoning else ()
+            job.marker_ids = tuple(tokenizer.added_tokens[one] for one in markers if one in tokenizer.added_tokens)
+        return job
+
+    def truncate(self, prompt: list[int], keep_last: int | None) -> list[int]:
+        """-1 keeps as much as leaves room for one token of answer."""
+        if keep_last is None:
+            return prompt
+        if keep_last < 1 and keep_last != -1:
+            raise RequestError("truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens")
+        return prompt[-(self.info.max_model_len - 1 if keep_last == -1 else keep_last) :]
+
+
+def _load_tokenizer(settings: ServerSettings, folder: Path) -> Tokenizer | None:
+    if settings.tokenizer is not None:
+        given = Path(settings.tokenizer)
+        folder = given if given.is_dir() else resolve_model(settings.tokenizer, weights=False)
+    elif settings.engine.load_format == "dummy" and not (folder / "tokenizer.json").is_file():
+        return None
+    return Tokenizer.from_folder(folder, settings.chat_template)
+
+
+def _sampling_defaults(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    stored = read_json(path) if path.is_file() else {}
+    if not isinstance(stored, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    defaults = {name: stored[name] for name in _SAMPLING_DEFAULTS if stored.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise InputError(f"{path}: {error} Correct it, or pass --generation-config vllm.") from error
+    return defaults
+
+
+def _choose(flag: str, name: str, known: dict[str, Any]) -> Any:
+    if name not in known:
+        raise InputError(f"{flag} must be one of {', '.join(known)}, not {name!r}. Leave it out to have it chosen.")
+    return known[name]

@@ -1,0 +1,126 @@
+"""What the routes share: the model, the engine, and the limits on how much may be under way at once."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from typing import TypeVar
+
+from aiohttp import web
+
+from everyflop.core.request import Request
+from everyflop.server.body import Body, decode_body
+from everyflop.server.engine_client import EngineClient
+from everyflop.server.errors import ApiError
+from everyflop.server.generation import Choice, Generation
+from everyflop.server.grammar_checker import GrammarChecker
+from everyflop.server.metrics import Metrics
+from everyflop.server.served_model import Job, ServedModel
+from everyflop.server.settings import MAX_BODY_BYTES, ServerSettings
+from everyflop.text.detokenizer import Detokenizer
+
+Result = TypeVar("Result")
+log = logging.getLogger("everyflop.server")
+
+# A smaller body is dealt with faster than a thread can be woken.
+_THREAD_FROM_BYTES = 4096
+# The large ones have a thread of their own, so that they only ever wait for each other.
+_LARGE_FROM_BYTES = 256 << 10
+_MAX_UNPREPARED_BYTES = 256 << 20
+
+
+class Service:
+    def __init__(self, settings: ServerSettings, model: ServedModel, engine: EngineClient, metrics: Metrics) -> None:
+        self.settings = settings
+        self.model = model
+        self.engine = engine
+        self.metrics = metrics
+        self.grammars = GrammarChecker(engine.info)
+        self.started_at = int(time.time())
+        self.draining = False
+        self.open_requests = 0
+        self._open_sequences = 0
+        self._unprepared_bytes = 0
+        self._request_ids = count()
+        self._threads = ThreadPoolExecutor(4, "prepare")
+        self._thread_for_large = ThreadPoolExecutor(1, "prepare-large")
+
+    def check_available(self) -> None:
+        if reason := "The server is shutting down." if self.draining else self.engine.unavailable:
+            raise ApiError(503, reason)
+
+    async def prepare(self, request: web.Request, body_type: type[Body], work: Callable[[Body], Result]) -> Result:
+        """Read the body and do `work` on it, off the event loop unless it is small."""
+        blocks: list[bytes] = []
+        try:
+            await self._read(request, blocks)
+            data = b"".join(blocks)
+            if self.settings.log_requests:
+                log.info("%s %r", request.path, data[:4096].decode(errors="replace"))
+            if len(data) < _THREAD_FROM_BYTES:
+                return work(decode_body(data, body_type))
+            threads = self._threads if len(data) < _LARGE_FROM_BYTES else self._thread_for_large
+            return await asyncio.wrap_future(threads.submit(lambda: work(decode_body(data, body_type))))
+        finally:
+            self._unprepared_bytes -= sum(map(len, blocks))
+
+    async def _read(self, request: web.Request, blocks: list[bytes]) -> None:
+        size, timeout_s = 0, self.settings.client_timeout_s
+        try:
+            async with asyncio.timeout(timeout_s):
+                while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
+                    if not (block := await request.content.readany()):
+                        return
+                    blocks.append(block)
+                    size += len(block)
+                    self._unprepared_bytes += len(block)
+                    if self._unprepared_bytes > _MAX_UNPREPARED_BYTES:
+                        raise ApiError(429, "Too many large requests are being read. Try again shortly.")
+        except TimeoutError:
+            raise ApiError(408, f"The body did not arrive within {timeout_s:g} s.") from None
+        except web.RequestPayloadError as error:
+            raise ApiError(400, "The body does not match its Content-Encoding or Transfer-Encoding.") from error
+        raise ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES:,} bytes.")
+
+    @contextmanager
+    def generation(self, job: Job, arrived_at: float) -> Iterator[Generation]:
+        """Run `job`. Its place in the queue is held, and its pages too, only until the block is left."""
+        self.check_available()
+        sequences = len(job.prompts) * job.params.n
+        capacity = self.engine.info.max_num_seqs + self.settings.max_queue
+        if sequences > capacity:
+            raise ApiError(400, f"This asks for {sequences:,} sequences and the server holds {capacity:,}.", "n")
+        if self._open_sequences + sequences > capacity:
+            raise ApiError(429, f"The queue is full, with {self._open_sequences:,} sequences. Try again shortly.")
+        generation = self._new_generation(job, arrived_at)
+        self.engine.submit(generation)
+        self._open_sequences += sequences
+        try:
+            yield generation
+        finally:
+            self._open_sequences -= sequences
+            self.engine.withdraw(generation)
+            generation.close()
+
+    def _new_generation(self, job: Job, arrived_at: float) -> Generation:
+        generation, tokenizer = Generation(self.metrics, arrived_at), self.model.tokenizer
+        params = replace(job.params, structured_outputs=None) if job.params.structured_outputs else job.params
+        for prompt in job.prompts:
+            for sample in range(params.n):
+                request = Request(next(self._request_ids), prompt, params, sample, job.cache_salt, job.grammar)
+                detokenizer = Detokenizer(tokenizer, prompt, params, job.marker_ids) if tokenizer else None
+                parser = job.new_parser() if job.new_parser else None
+                generation.choices.append(Choice(generation, request, detokenizer, parser))
+        return generation
+
+    async def close(self) -> None:
+        for threads in (self._threads, self._thread_for_large):
+            threads.shutdown(wait=False, cancel_futures=True)
+        await self.grammars.stop()
+
+
+SERVICE = web.AppKey("service", Service)

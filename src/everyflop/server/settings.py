@@ -1,0 +1,40 @@
+"""The server's settings, and the limits that have no flag."""
+
+from dataclasses import dataclass, field
+
+from everyflop.core.config import EngineConfig
+
+MAX_BODY_BYTES = 8 << 20
+MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 200_000
+MAX_SEQUENCES_PER_REQUEST = 1024
+GRAMMAR_CPU_SECONDS = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    engine: EngineConfig
+    host: str = "127.0.0.1"
+    port: int = 8000
+    served_model_names: tuple[str, ...] = ()
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    use_generation_config: bool = True
+    max_queue: int = 4096
+    client_timeout_s: float = 60
+    stall_timeout_s: float = 10
+    step_timeout_s: float | None = None
+    shutdown_timeout_s: float = 30
+    max_restarts: int = 3
+    log_requests: bool = False
+    log_stats: bool = True
+    # What the engine process builds. Tests and benchmarks put a stand-in here.
+    engine_class: str = "everyflop.engine.engine:Engine"
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_names or (self.engine.model,)

@@ -1,0 +1,108 @@
+"""A stand-in for the engine that says what the prompt tells it to, so that tests control the model's words.
+
+Run as a module, it is `everyflop serve` with this engine.
+"""
+
+import os
+import re
+import sys
+import time
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+
+from everyflop.core.errors import ModelError, RequestError
+from everyflop.core.request import EngineInfo, EngineStats, Finish, RequestStart, StepOutput
+from everyflop.text.tokenizer import Tokenizer
+
+CONTEXT = 1_000_000
+PAGES = 1000
+
+
+def say(answer):
+    """A prompt that makes the engine give `answer`. Hex keeps templates and special tokens out of it."""
+    return f"SAY:{answer.encode().hex()}."
+
+
+class ScriptedEngine:
+    """Other words in a prompt: FAST skips the pause in each step, PAUSE:s. stretches one, FAIL and REFUSE do that."""
+
+    def __init__(self, config):
+        if (gate := Path(config.model) / "gate").exists():
+            gate.read_text()
+        if (Path(config.model) / "broken").exists():
+            raise ModelError("The weights are broken.")
+        self.tokenizer = Tokenizer.from_folder(config.model)
+        context, slots = config.max_model_len or CONTEXT, config.max_num_seqs or 64
+        ends = (self.tokenizer.eos_token_id,)
+        self.info = EngineInfo(
+            config.model, "script", "float32", len(self.tokenizer), context, slots, 16, PAGES, ends, False
+        )
+        self.requests = {}
+        self.steps = 0
+
+    @property
+    def has_work(self):
+        return bool(self.requests)
+
+    def add(self, request):
+        prompt = self.tokenizer.decode(request.prompt_token_ids[-4000:])
+        if "REFUSE" in prompt:
+            raise RequestError("The engine refuses this prompt.", "prompt")
+        scripts = re.findall(r"SAY:([0-9a-f]*)\.", prompt)
+        tokens = self.tokenizer.encode(bytes.fromhex(scripts[-1]).decode() if scripts else "la ")
+        tokens = cycle(tokens) if request.params.ignore_eos else iter([*tokens, self.tokenizer.eos_token_id])
+        self.requests[request.id] = {"request": request, "prompt": prompt, "tokens": tokens, "count": 0}
+
+    def abort(self, request_id):
+        self.requests.pop(request_id, None)
+
+    def step(self):
+        output, pause = StepOutput(), 0.002
+        for request_id, state in list(islice(self.requests.items(), self.info.max_num_seqs)):
+            params = state["request"].params
+            if not state["count"]:
+                output.started[request_id] = RequestStart(0, 0.0)
+            if state["count"] == 1 and (stretch := re.search(r"PAUSE:(\d+)\.", state["prompt"])):
+                pause = int(stretch[1])
+            elif "FAST" in state["prompt"]:
+                pause = 0
+            state["count"] += 1
+            if "FAIL" in state["prompt"] and state["count"] == 3:
+                output.finished[request_id] = Finish("error", error="The sampler failed.")
+            else:
+                token = next(state["tokens"])
+                output.request_ids.append(request_id)
+                output.token_ids.append(token)
+                if token == self.tokenizer.eos_token_id:
+                    output.finished[request_id] = Finish("stop")
+                elif state["count"] == params.max_tokens:
+                    output.finished[request_id] = Finish("length")
+            if request_id in output.finished:
+                del self.requests[request_id]
+        self.steps += 1
+        time.sleep(pause)
+        return output
+
+    def stats(self):
+        running = min(len(self.requests), self.info.max_num_seqs)
+        waiting = len(self.requests) - running
+        return EngineStats(
+            running, waiting, PAGES - running, 0, running, self.steps, roofline_seconds=self.steps / 1000
+        )
+
+    def reset_prefix_cache(self):
+        pass
+
+    def audit(self):
+        pass
+
+
+if __name__ == "__main__":
+    from everyflop.cli.main import main
+    from everyflop.server import run
+
+    serve = run.serve
+    run.serve = lambda settings: serve(replace(settings, engine_class=f"{__spec__.name}:ScriptedEngine"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    main()
