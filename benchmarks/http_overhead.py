@@ -239,7 +239,7 @@ def main():
             engine=engine,
             port=port,
             tokenizer=options.tokenizer or scratch,
-            engine_class="benchmarks.http_overhead:PacedEngine" if options.paced else ServerSettings.engine_class,
+            engine_class="http_overhead:PacedEngine" if options.paced else ServerSettings.engine_class,
         )
         prompts = make_prompts(settings.tokenizer, options.concurrency + FIRST_TOKEN_SAMPLES + options.num_prompts)
         offline, http = measure(settings, prompts, options.timeout)
@@ -259,6 +259,5 @@ def main():
 
 if __name__ == "__main__":
     # The engine process imports PacedEngine from this file.
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).resolve().parents[1]), *sys.path[1:]])
-    sys.path.append(str(Path(__file__).resolve().parents[1]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     main()

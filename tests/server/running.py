@@ -121,7 +121,9 @@ def serve_command(folder, *flags, scripted=False):
 @contextmanager
 def running_server(folder, *flags, scripted=False, environment=None, exit_status=0):
     """Yields once it listens. On the way out it must stop on SIGTERM, having logged no traceback."""
-    inherited = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
+    # Without cached bytecode, compiling is most of each start.
+    unwanted = ("EVERYFLOP_API_KEY", "VLLM_API_KEY", "EVERYFLOP_WATERMARK_KEY", "PYTHONDONTWRITEBYTECODE")
+    inherited = {name: value for name, value in os.environ.items() if name not in unwanted}
     with tempfile.TemporaryDirectory() as scratch, open(Path(scratch) / "log", "w") as log:
         command = serve_command(folder, *flags, scripted=scripted)
         process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, env=inherited | (environment or {}))

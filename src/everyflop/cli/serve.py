@@ -72,6 +72,8 @@ def serve(
     revision: Annotated[str | None, _engine("A branch, tag or commit on the Hub.")] = None,
     dtype: Annotated[str, _engine("auto, bfloat16, float16 or float32.")] = EngineConfig.dtype,
     load_format: Annotated[str, _engine("auto, safetensors, or dummy for random weights.")] = EngineConfig.load_format,
+    quantization: Annotated[str | None, _engine("fp8 quantises the weights as they load.")] = None,
+    kv_cache_dtype: Annotated[str, _engine("auto, or fp8 to halve the cache's size.")] = EngineConfig.kv_cache_dtype,
     device: Annotated[str, _engine("auto, cuda or cpu.")] = EngineConfig.device,
     max_model_len: Annotated[int | None, _engine("The context, in tokens.")] = None,
     max_num_seqs: Annotated[int | None, _engine("Sequences that run at once.")] = None,

@@ -60,8 +60,6 @@ _ONLY_WHEN_OFF = {
     "--pipeline-parallel-size": ("1",),
     "--data-parallel-size": ("1",),
     "--cpu-offload-gb": ("0",),
-    "--kv-cache-dtype": ("auto",),
-    "--quantization": ("None",),
     "--speculative-config": (),
     "--enable-lora": (),
     "--lora-modules": (),
