@@ -1,0 +1,1 @@
+"""Tools for an operator's own endpoint: `audit` finds leaks, `guard` stops them, `watermark` recognises its text."""

@@ -1,0 +1,1 @@
+"""Harmless probes for an endpoint that you run, judged by canaries."""

@@ -1,0 +1,1 @@
+"""The measurements behind docs/security.md. Run `python -m everyflop.apps.security.evaluate --help`."""

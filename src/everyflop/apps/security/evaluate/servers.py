@@ -1,0 +1,109 @@
+"""The servers that a measurement starts for itself."""
+
+import asyncio
+import hashlib
+import json
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from everyflop.apps.security.audit.endpoint import Target
+from everyflop.apps.security.guard import Guard, Policy
+from everyflop.apps.security.guard.proxy import create_app
+from everyflop.apps.security.wire import Json
+from everyflop.core.errors import EveryflopError
+from everyflop.support.files import write_atomically
+
+_START_TIMEOUT_S = 600
+
+
+@asynccontextmanager
+async def listening(app: web.Application) -> AsyncIterator[str]:
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+    finally:
+        await runner.cleanup()
+
+
+@contextmanager
+def started(*arguments: str) -> Iterator[tuple[str, int]]:
+    """Run an `everyflop` command that serves, and yield its URL and process id once it listens."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    command = [sys.executable, "-m", "everyflop", *arguments, "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            deadline = time.monotonic() + _START_TIMEOUT_S
+            while not _healthy(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise EveryflopError(f"`everyflop {arguments[0]}` did not start.")
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}/v1", process.pid
+        finally:
+            process.terminate()
+
+
+def _healthy(port: int) -> bool:
+    try:
+        with socket.create_connection(("127.0.0.1", port), timeout=5) as connection:
+            connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+            return b" 200 " in connection.recv(64)
+    except OSError:
+        return False
+
+
+def cache_path(cache: Path, request: object) -> Path:
+    return cache / hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@asynccontextmanager
+async def recorded_model(model: str, cache: Path) -> AsyncIterator[str]:
+    """Serve `model`, replaying the stream of each request that it has answered before. It starts at the first new one.
+
+    A request that the guard leaves alone so gets the very same answer, and any difference is the guard's doing.
+    """
+    async with AsyncExitStack() as stack:
+        unhurried = aiohttp.ClientTimeout(total=None, sock_read=3_600)
+        session = await stack.enter_async_context(aiohttp.ClientSession(timeout=unhurried))
+        starting, urls = asyncio.Lock(), []
+
+        async def answer(request: web.Request) -> web.Response:
+            body = await request.json()
+            path = cache_path(cache, body)
+            if not path.exists():
+                async with starting:
+                    if not urls:
+                        server = started("serve", model, "--max-model-len", "1024", "--max-num-seqs", "64")
+                        urls.append((await asyncio.to_thread(stack.enter_context, server))[0])
+                async with session.post(f"{urls[0]}/chat/completions", json=body) as response:
+                    data = await response.read()
+                if response.status != 200 or b'data: {"error"' in data:
+                    return web.Response(body=data, status=response.status, content_type=response.content_type)
+                write_atomically(path, data)
+            kind = "text/event-stream" if body.get("stream") else "application/json"
+            return web.Response(body=path.read_bytes(), content_type=kind)
+
+        app = web.Application()
+        app.router.add_post("/v1/chat/completions", answer)
+        async with listening(app) as url:
+            yield url
+
+
+def patient_target(url: str, model: str) -> Target:
+    return Target(base_url=url, model=model, requests_per_second=1_000, concurrency=48, timeout_s=3_600)
+
+
+def guarded(
+    upstream: str, policy: Policy, log: Callable[[Json], None] | None = None
+) -> AbstractAsyncContextManager[str]:
+    return listening(create_app(Guard(policy, log), upstream, timeout_s=3_600))
