@@ -1,0 +1,352 @@
+"""The kinematics gate: turns each step into a timed, collision-free motion, or says why there is none."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from time import monotonic
+
+import numpy as np
+
+from everyflop.apps.physgate.critic import speed_limit
+from everyflop.apps.physgate.geometry import UP, Array, Box, Pose, about_vertical, point_text
+from everyflop.apps.physgate.logic import destination, placed
+from everyflop.apps.physgate.paths import Edges, arm_path, base_path
+from everyflop.apps.physgate.plan import MoveJoints, Navigate, Pick, Place, Plan, Push, Step, Wait
+from everyflop.apps.physgate.scene import SceneObject
+from everyflop.apps.physgate.timeline import Timeline
+from everyflop.apps.physgate.trajectory import Phase, Trajectory
+from everyflop.apps.physgate.verdict import Failure, Rejection
+from everyflop.apps.physgate.workspace import Nearest, Workspace
+
+HOVER = 0.07
+GRASP_DEPTH = 0.02
+RELEASE_GAP = 0.001
+PUSH_RUN_UP = 0.015
+PUSH_SPEED = 0.15
+SETTLE_SECONDS = 0.6
+_LINE_STRIDE = 0.008
+# How many candidates of one step may each cost a full search for a path.
+_PATH_SEARCHES = 3
+
+
+@dataclass
+class Motion:
+    """As far as the plan got. After a collision, `blocked` is the qpos that collides, and `point` says where."""
+
+    trajectory: Trajectory
+    failure: Failure | None = None
+    blocked: Array | None = None
+    point: Array | None = None
+
+
+class _Blocked(Rejection):
+    def __init__(self, workspace: Workspace, nearest: Nearest) -> None:
+        mover, other = workspace.pair_names(nearest, workspace.held)
+        if "zone" in workspace.kinds[list(nearest.parts)]:
+            super().__init__("keep_out", f"{mover} would enter {other}")
+        elif nearest.distance < 0.0005:
+            super().__init__("collision", f"{mover} would hit {other}")
+        else:
+            needed = workspace.scene.rules.clearance * 1000
+            gap = f"{nearest.distance * 1000:.1f} mm"
+            super().__init__("collision", f"{mover} would pass {gap} from {other}, and the clearance is {needed:g} mm")
+        self.qpos, self.point = workspace.data.qpos.copy(), nearest.point
+
+
+def _facing_down(position: Array, forward: Array) -> Pose:
+    """The tool's pose with z down and x along a level direction. The fingers close across that."""
+    x = np.append(forward[:2] / np.linalg.norm(forward[:2]), 0)
+    return Pose(position, np.column_stack([x, np.cross(-UP, x), -UP]))
+
+
+@dataclass
+class _Planner:
+    workspace: Workspace
+    deadline: float
+    tool_speed: float = field(init=False)
+    joint_speed: float = field(init=False)
+    base_speed: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.scene, self.robot = self.workspace.scene, self.workspace.robot
+        self.timeline = Timeline(self.workspace)
+        self.clearance = self.scene.rules.clearance
+
+    def run(self, number: int, step: Step) -> None:
+        self.timeline.step = number
+        rules = self.scene.rules
+        speed = getattr(step, "speed", None) or speed_limit(step, self.scene)[0]
+        self.tool_speed = speed if isinstance(step, Pick | Place | Push) else rules.max_tool_speed
+        self.joint_speed = speed if isinstance(step, MoveJoints) else rules.max_joint_speed
+        self.base_speed = speed if isinstance(step, Navigate) else rules.max_base_speed
+        self._watch_transit()
+        self._require_clear(self.timeline.configuration)
+        match step:
+            case Navigate():
+                self._navigate(step)
+            case Pick():
+                self._pick(self.scene.objects[step.object])
+            case Place():
+                self._place(step, self.scene.objects[step.object])
+            case Push():
+                self._push(step, self.scene.objects[step.object])
+            case MoveJoints():
+                goal = self.timeline.configuration.copy()
+                goal[self.robot.arm] = step.positions
+                self._follow(self._transit(goal))
+            case Wait():
+                self.timeline.wait(step.seconds)
+
+    def _navigate(self, step: Navigate) -> None:
+        self._follow(self._transit(self.workspace.at_home(self.timeline.configuration)))
+        start, pose = self.timeline.configuration, destination(step, self.scene)
+        goal = np.concatenate([self.robot.base_joint_values(pose), start[3:]])
+        if problem := self.robot.limit_problem(np.concatenate([goal[:2], start[2:]])):
+            raise Rejection("joint_limit", problem)
+        path = self._search(start, goal, lambda edges: base_path(start, goal, edges))
+        if path is None:
+            raise Rejection("no_path", f"the base finds no way to {point_text(pose[:2])}")
+        self._follow(path)
+
+    def _pick(self, item: SceneObject) -> None:
+        workspace, timeline, gripper = self.workspace, self.timeline, self.robot.gripper
+        box = item.box(workspace.data.qpos)
+        point = np.append(box.centre[:2], self._finger_height(box))
+        grasps = [_facing_down(point, forward) for forward in self._grasp_directions(item, box)]
+        timeline.set_grip(1, 1)
+
+        def descend(hover: Array, grasp: Pose) -> list[list[Array]]:
+            workspace.watch(item)
+            down = self._line(hover, grasp)
+            with self._holding(item, down[-1], floor=box.bottom):
+                return [down, self._line(down[-1], grasp.shifted(HOVER * UP))]
+
+        grasp, (down, up) = self._approach(grasps, descend, f"{item.name} at {point_text(box.centre)}")
+        self._enter(Phase.TOUCH, item)
+        self._move(down)
+        timeline.set_grip(0, 2 * box.extent(grasp.rotation[:, 1]) / gripper.width)
+        workspace.hold(item, timeline.configuration)
+        self._enter(Phase.HOLD, item)
+        self._move(up)
+        self._enter(Phase.CARRY, item)
+
+    def _place(self, step: Place, item: SceneObject) -> None:
+        workspace, timeline = self.workspace, self.timeline
+        picked = next(frame for frame in reversed(timeline.frames) if frame.phase == Phase.TOUCH)
+        # The object is set down the way up that it was picked, however the arm has turned it since.
+        upright, tool = item.box(picked.qpos), Pose.of_free_joint(picked.tool)
+        target = placed(step, self.scene.boxes(workspace.data.qpos) | {item.name: upright})
+        offset = tool.position - upright.centre
+        turns = [about_vertical(quarter * np.pi / 2) for quarter in (0, 2, 1, 3)]
+        releases = [Pose(target.centre + RELEASE_GAP * UP + turn @ offset, turn @ tool.rotation) for turn in turns]
+
+        def lower(hover: Array, release: Pose) -> list[list[Array]]:
+            workspace.watch(item, carried=True, floor=target.bottom + 0.003)
+            down = self._line(hover, release)
+            try:
+                workspace.hold(None, down[-1])
+                workspace.set_opening(1)
+                workspace.watch(item)
+                return [down, self._line(down[-1], release.shifted(HOVER * UP))]
+            finally:
+                workspace.set_opening(timeline.opening)
+                workspace.hold(item, down[-1])
+
+        _, (down, up) = self._approach(releases, lower, f"{point_text(target.centre[:2])} on {step.on}")
+        self._enter(Phase.HOLD, item)
+        self._move(down)
+        workspace.hold(None, timeline.configuration)
+        workspace.data.qpos[item.qpos.start + 2] -= RELEASE_GAP
+        self._enter(Phase.TOUCH, item)
+        timeline.set_grip(1, 1)
+        self._move(up)
+        self._enter(Phase.FREE)
+
+    def _push(self, step: Push, item: SceneObject) -> None:
+        workspace, timeline = self.workspace, self.timeline
+        box = item.box(workspace.data.qpos)
+        travel = np.append(step.to - box.centre[:2], 0)
+        if (distance := np.linalg.norm(travel)) < 1e-3:
+            return timeline.wait(0)
+        forward = travel / distance
+        touch = (
+            np.append(box.centre[:2], self._finger_height(box))
+            - (box.extent(forward) + self.robot.gripper.nose) * forward
+        )
+        starts = [_facing_down(touch - PUSH_RUN_UP * forward, side * forward) for side in (1, -1)]
+        timeline.set_grip(0, 0)
+
+        def slide(hover: Array, start: Pose) -> list[list[Array]]:
+            workspace.watch(item)
+            down = self._line(hover, start)
+            run_up = self._line(down[-1], start.shifted(PUSH_RUN_UP * forward))
+            with self._holding(item, run_up[-1], floor=box.bottom):
+                along = self._line(run_up[-1], start.shifted(PUSH_RUN_UP * forward + travel))
+                workspace.hold(None, along[-1])
+                back = self._line(along[-1], start.shifted(travel))
+                return [down, run_up, along, back, self._line(back[-1], start.shifted(travel + HOVER * UP))]
+
+        _, (down, run_up, along, back, up) = self._approach(
+            starts, slide, f"the push of {item.name} to {point_text(step.to)}"
+        )
+        self._enter(Phase.TOUCH, item)
+        self._move(down)
+        self._enter(Phase.PUSH, item)
+        self._move(run_up)
+        workspace.hold(item, timeline.configuration)
+        self._move(along, min(step.speed or PUSH_SPEED, self.tool_speed))
+        workspace.hold(None, timeline.configuration)
+        self._move(back)
+        self._move(up)
+        self._enter(Phase.FREE)
+        return None
+
+    def _finger_height(self, box: Box) -> float:
+        lowest = box.bottom + self.robot.gripper.tip + self.clearance + 0.001
+        return max(box.top - GRASP_DEPTH, box.centre[2], lowest)
+
+    def _grasp_directions(self, item: SceneObject, box: Box) -> list[Array]:
+        """Level directions for the tool's x, narrowest grasp first."""
+        axes = [box.rotation[:, axis] * [1, 1, 0] for axis in box.level_axes]
+        if box.is_disc:
+            axes += [axes[0] + axes[1], axes[0] - axes[1]]
+        axes = [axis / np.linalg.norm(axis) for axis in axes]
+        widths = [2 * box.extent(np.cross(UP, axis)) for axis in axes]
+        usable = self.robot.gripper.width - 2 * self.clearance
+        if min(widths) > usable:
+            raise Rejection(
+                "too_wide", f"{item.name} is {min(widths):.3f} m wide, and the gripper takes {usable:.3f} m"
+            )
+        order = np.argsort(np.round(widths, 3), kind="stable")
+        return [side * axes[index] for index in order if widths[index] <= usable for side in (1, -1)]
+
+    def _approach(
+        self, targets: list[Pose], continue_from: Callable[[Array, Pose], list[list[Array]]], what: str
+    ) -> tuple[Pose, list[list[Array]]]:
+        """Move to hover over the first target from which the rest of the step works, and return the rest's paths."""
+        rejections, searches = [], 0
+        for target, hover in self._hovers(targets):
+            try:
+                self._watch_transit()
+                self._require_clear(hover)
+                paths = continue_from(hover, target)
+                self._watch_transit()
+                searches += 1
+                transit = self._transit(hover)
+            except Rejection as rejection:
+                if rejection.cause == "timeout" or searches == _PATH_SEARCHES:
+                    raise
+                rejections.append(rejection)
+                continue
+            self._follow(transit)
+            return target, paths
+        informative = [rejection for rejection in rejections if rejection.cause != "unreachable"]
+        raise informative[0] if informative else Rejection("unreachable", f"{what} is out of the arm's reach")
+
+    def _hovers(self, targets: list[Pose]) -> Iterator[tuple[Pose, Array]]:
+        """Solutions near the arm's present posture come first. Of two targets half a turn apart, so does the nearer."""
+        current = self.timeline.configuration
+        for restarts in (False, True):
+            for pair in zip(targets[::2], targets[1::2], strict=True):
+                found = [
+                    (target, hover)
+                    for target in pair
+                    for hover in self.workspace.solutions(target.shifted(HOVER * UP), current, restarts)
+                ]
+                yield from sorted(found, key=lambda candidate: np.abs(candidate[1] - current).max())
+
+    def _line(self, start: Array, end: Pose) -> list[Array]:
+        """Configurations that take the tool in a straight line, without turning it."""
+        origin = self.workspace.pose(start).position
+        strides = max(1, int(np.ceil(np.linalg.norm(end.position - origin) / _LINE_STRIDE)))
+        path = [start]
+        for position in np.linspace(origin, end.position, strides + 1)[1:]:
+            configuration = self.workspace.reach(Pose(position, end.rotation), path[-1])
+            if configuration is None or np.abs(configuration - path[-1]).max() > 0.25:
+                raise Rejection("unreachable", f"{point_text(position)} is out of the arm's reach")
+            self._require_clear(configuration)
+            path.append(configuration)
+        return path
+
+    def _transit(self, goal: Array) -> list[Array]:
+        if problem := self.robot.limit_problem(goal):
+            raise Rejection("joint_limit", problem)
+        start, random = self.timeline.configuration, np.random.default_rng(0)
+
+        def sample() -> Array:
+            # Most detours are small, so most samples stay near the straight line.
+            anywhere = self.workspace.random_arm(start, random)
+            between = start + (goal - start) * random.uniform()
+            return between + (anywhere - between) * random.uniform() ** 2
+
+        path = self._search(start, goal, lambda edges: arm_path(start, goal, edges, sample))
+        if path is None:
+            raise Rejection("no_path", "the arm finds no collision-free path")
+        return path
+
+    def _search(self, start: Array, goal: Array, find: Callable[[Edges], list[Array] | None]) -> list[Array] | None:
+        """Look for a path with as much room as its ends have, then for one with the least that the rules allow."""
+        roomy = 0.7 * min(self._require_clear(goal), self._require_clear(start))
+        for room in [roomy] * (roomy > self.clearance) + [self.clearance]:
+
+            def is_free(configuration: Array, room: float = room) -> bool:
+                inside = (configuration >= self.robot.low).all() and (configuration <= self.robot.high).all()
+                return bool(inside) and self._room_at(configuration).distance >= room
+
+            # No point of an arm about a metre long moves further than twice the room between two checks.
+            if path := find(Edges(is_free, np.full(len(start), 2 * room))):
+                return path
+        return None
+
+    def _room_at(self, configuration: Array) -> Nearest:
+        if monotonic() > self.deadline:
+            raise Rejection("timeout", "the time limit ran out during the search for a motion")
+        return self.workspace.nearest(configuration)
+
+    def _require_clear(self, configuration: Array) -> float:
+        nearest = self._room_at(configuration)
+        if nearest.distance < self.clearance:
+            raise _Blocked(self.workspace, nearest)
+        return nearest.distance
+
+    def _watch_transit(self) -> None:
+        self.workspace.watch(self.workspace.held, carried=True)
+
+    @contextmanager
+    def _holding(self, item: SceneObject, configuration: Array, floor: float) -> Iterator[None]:
+        """Try a motion with `item` in hand, and put it back afterwards."""
+        before = self.workspace.data.qpos[item.qpos].copy()
+        self.workspace.hold(item, configuration)
+        self.workspace.watch(item, carried=True, floor=floor + 0.003)
+        try:
+            yield
+        finally:
+            self.workspace.hold(None, configuration)
+            self.workspace.data.qpos[item.qpos] = before
+
+    def _enter(self, phase: Phase, item: SceneObject | None = None) -> None:
+        self.timeline.phase = phase
+        self.timeline.handled = list(self.scene.objects).index(item.name) if item else -1
+
+    def _move(self, path: list[Array], tool_speed: float | None = None) -> None:
+        self.timeline.move(path, tool_speed or self.tool_speed, self.joint_speed, self.base_speed)
+
+    def _follow(self, corners: list[Array]) -> None:
+        for edge in pairwise(corners):
+            self._move(list(edge))
+
+
+def plan_motion(plan: Plan, workspace: Workspace, deadline: float) -> Motion:
+    planner = _Planner(workspace, deadline)
+    timeline = planner.timeline
+    try:
+        for number, step in enumerate(plan.steps, 1):
+            planner.run(number, step)
+        timeline.wait(SETTLE_SECONDS)
+    except Rejection as rejection:
+        failure = Failure("kinematics", rejection.cause, str(rejection), timeline.step, timeline.seconds)
+        if isinstance(rejection, _Blocked):
+            return Motion(timeline.trajectory(), failure, rejection.qpos, rejection.point)
+        return Motion(timeline.trajectory(), failure)
+    return Motion(timeline.trajectory())

@@ -1,0 +1,217 @@
+"""A scene: the compiled MJCF model, its robot, its objects where they come to rest, and its rules."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import mujoco
+import numpy as np
+
+from everyflop.apps.physgate.documents import digest
+from everyflop.apps.physgate.geometry import Array, Box, Pose, enclosing_box, geom_box
+from everyflop.apps.physgate.robot import Robot, find, solid_geoms
+from everyflop.apps.physgate.scene_file import read_scene_file
+from everyflop.core.errors import InputError
+from everyflop.support.files import read_text
+
+SHIPPED = Path(__file__).with_name("scenes")
+MAX_MJCF_BYTES = 16 << 20
+MAX_GEOMS = 2000
+TIMESTEP_RANGE = (1e-4, 0.02)
+# An object is on a support when its bottom is this close to the support's top.
+SUPPORT_GAP = 0.008
+
+
+@dataclass(frozen=True)
+class SceneObject:
+    """A free body. `shape` is in its own frame; `qpos` selects its position and quaternion."""
+
+    name: str
+    body: int
+    geoms: list[int]
+    qpos: slice
+    shape: Box
+    mass: float
+
+    def box(self, qpos: Array) -> Box:
+        return self.shape.moved_by(Pose.of_free_joint(qpos[self.qpos]))
+
+
+def shipped_scenes() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def load_scene(scene: str | os.PathLike[str]) -> "Scene":
+    """Load a scene's TOML file, the one beside an MJCF file, or a shipped scene by its name."""
+    path = Path(scene)
+    if str(scene) in shipped_scenes() and not path.is_file():
+        return Scene(SHIPPED / f"{scene}.toml", str(scene))
+    if not path.exists():
+        raise InputError(f"There is no scene {str(scene)!r}. Name a file, or one of: {', '.join(shipped_scenes())}.")
+    if path.suffix.lower() in (".xml", ".mjcf"):
+        path = path.with_suffix(".toml")
+        if not path.exists():
+            raise InputError(
+                f"{scene} needs {path.name} beside it, to name its robot. `physgate examples` writes three."
+            )
+    return Scene(path, str(path.resolve()))
+
+
+class Scene:
+    """`source` is what `load_scene` needs to find it again. `start` is the qpos at which every plan begins."""
+
+    def __init__(self, path: Path, source: str) -> None:
+        self.name, self.source = path.stem, source
+        self.file = read_scene_file(path)
+        self.rules = self.file.rules
+        self.stations = self.file.stations
+        self._spec, self.model = _compile(path.parent / self.file.mjcf.replace("\\", "/"))
+        names = [*self.file.objects, *self.file.surfaces]
+        if len(set(names)) < len(names):
+            raise InputError(f"{path}: {max(names, key=names.count)!r} is named twice among objects and surfaces.")
+        self.robot = Robot(self.model, self.file.robot, str(path))
+        data = self.robot.settle(self.file.robot.gripper.open)
+        self.start: Array = data.qpos.copy()
+        self.start[self.robot.qpos_index] = self.robot.home
+        self.objects = {name: self._object(name, data, f"{path}, objects") for name in self.file.objects}
+        self.surfaces = {name: self._surface(name, data, f"{path}, surfaces") for name in self.file.surfaces}
+        self._check_nothing_unnamed_is_loose(path)
+        self.sha256 = self._hash()
+
+    def editable_spec(self) -> mujoco.MjSpec:
+        return self._spec.copy()
+
+    def boxes(self, qpos: Array) -> dict[str, Box]:
+        """Every surface and object, placed in the world."""
+        return self.surfaces | {name: item.box(qpos) for name, item in self.objects.items()}
+
+    def grip_friction(self, item: SceneObject) -> float:
+        """Between the fingers and the object. MuJoCo takes the geom of higher priority, then the larger value."""
+        geoms = [*item.geoms, *self.robot.gripper.geoms]
+        return float(max(zip(self.model.geom_priority[geoms], self.model.geom_friction[geoms, 0], strict=True))[1])
+
+    def describe(self) -> dict[str, Any]:
+        """What a planner needs to know, as JSON."""
+        robot, boxes = self.robot, self.boxes(self.start)
+
+        def rounded(values: Any) -> Any:
+            return (np.round(values, 3) + 0.0).tolist()
+
+        def size(box: Box) -> list[float]:
+            return rounded([2 * box.extent(axis) for axis in np.eye(3)])
+
+        limits = zip(robot.joint_names[robot.arm], robot.low[robot.arm], robot.high[robot.arm], strict=True)
+        return {
+            "name": self.name,
+            "description": self.file.description,
+            "sha256": self.sha256,
+            "robot": {
+                "joints": {name: rounded([low, high]) if np.isfinite(low) else None for name, low, high in limits},
+                "home": rounded(robot.home[robot.arm]),
+                "base": rounded(robot.base_pose(robot.home)) if robot.mobile else None,
+                "gripper_width": rounded(robot.gripper.width),
+            },
+            "objects": {
+                name: {
+                    "at": rounded(boxes[name].centre[:2]),
+                    "on": support_of(name, boxes),
+                    "size": size(boxes[name]),
+                    "mass": rounded(item.mass),
+                    "friction": rounded(self.grip_friction(item)),
+                }
+                for name, item in self.objects.items()
+            },
+            "surfaces": {
+                name: {"at": rounded(box.centre[:2]), "size": size(box)[:2], "height": rounded(box.top)}
+                for name, box in self.surfaces.items()
+            },
+            "stations": msgspec.to_builtins(self.stations),
+            "rules": msgspec.to_builtins(self.rules),
+        }
+
+    def _object(self, name: str, data: mujoco.MjData, place: str) -> SceneObject:
+        model = self.model
+        body = find(model, "body", name, place)
+        joint, geoms = model.body_jntadr[body], solid_geoms(model, body)
+        if joint < 0 or model.jnt_type[joint] != mujoco.mjtJoint.mjJNT_FREE or not geoms or body in self.robot.bodies:
+            raise InputError(f"{place}: body {name!r} needs a <freejoint/> and a geom that collides.")
+        qpos = slice(model.jnt_qposadr[joint], model.jnt_qposadr[joint] + 7)
+        drift = np.linalg.norm(data.qpos[qpos][:3] - model.qpos0[qpos][:3])
+        if drift > 0.05:
+            raise InputError(
+                f"{place}: {name!r} is not at rest: left alone, it moves {drift:.2f} m. Put it on a support."
+            )
+        shape = enclosing_box([geom_box(model, data, geom) for geom in geoms], Pose.of_free_joint(data.qpos[qpos]))
+        return SceneObject(name, body, geoms, qpos, shape, float(model.body_subtreemass[body]))
+
+    def _surface(self, name: str, data: mujoco.MjData, place: str) -> Box:
+        geom = find(self.model, "geom", name, place)
+        box = geom_box(self.model, data, geom)
+        if self.model.body_weldid[self.model.geom_bodyid[geom]] != 0 or np.abs(box.rotation[2]).max() < 0.9999:
+            raise InputError(f"{place}: geom {name!r} must be level and fixed to the world.")
+        return box
+
+    def _check_nothing_unnamed_is_loose(self, path: Path) -> None:
+        """Only named objects are watched, so a loose body without a name could fall unseen."""
+        free = self.model.jnt_bodyid[self.model.jnt_type == mujoco.mjtJoint.mjJNT_FREE]
+        for body in set(free.tolist()) - {item.body for item in self.objects.values()}:
+            label = self.model.body(body).name or f"number {body}"
+            raise InputError(f"{path}, objects: body {label} has a free joint. List it here, or fix it in place.")
+
+    def _hash(self) -> str:
+        """Over the compiled model, so that includes and meshes count and comments and folders do not."""
+        compiled = np.zeros(mujoco.mj_sizeModel(self.model), np.uint8)
+        mujoco.mj_saveModel(self.model, None, compiled)
+        meaning = msgspec.structs.replace(self.file, mjcf="", description="")
+        return digest([hashlib.sha256(compiled.data).hexdigest(), meaning])
+
+
+def support_of(name: str, boxes: dict[str, Box]) -> str | None:
+    """The highest surface or object that the named object's centre stands on."""
+    box = boxes[name]
+    bottom = box.bottom
+    under = [
+        (other.top, other_name)
+        for other_name, other in boxes.items()
+        if other_name != name
+        and other.centre[2] < box.centre[2]
+        and abs(other.top - bottom) < SUPPORT_GAP
+        and other.covers(box.centre)
+    ]
+    return max(under)[1] if under else None
+
+
+def _compile(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
+    text = read_text(path, MAX_MJCF_BYTES)
+    # MuJoCo would write its warnings to a file in the working folder. Their counters are read instead.
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(lambda message: None)
+    try:
+        spec = mujoco.MjSpec.from_file(str(path.resolve()), include={str(path.resolve()): text.encode()})
+        model = spec.compile()
+    except (ValueError, mujoco.FatalError) as error:
+        raise InputError(f"{path}: {' '.join(str(error).split()):.400}") from error
+    _check_model(model, path)
+    return spec, model
+
+
+def _check_model(model: mujoco.MjModel, path: Path) -> None:
+    fields = {"geom": ("size", "pos", "friction"), "body": ("pos", "mass"), "actuator": ("gainprm", "biasprm")}
+    for kind, names in fields.items():
+        for name in names:
+            for index in np.argwhere(~np.isfinite(getattr(model, f"{kind}_{name}")))[:1, 0]:
+                label = getattr(model, kind)(index).name or f"number {index}"
+                raise InputError(f"{path}: the {name} of {kind} {label} is not a finite number.")
+    if model.ngeom > MAX_GEOMS:
+        raise InputError(f"{path} has {model.ngeom:,} geoms, and the limit is {MAX_GEOMS:,}.")
+    low, high = TIMESTEP_RANGE
+    if not low <= model.opt.timestep <= high:
+        raise InputError(f"{path}: the timestep must be from {low:g} to {high:g} s, not {model.opt.timestep:g}.")
+    if model.nflex:
+        raise InputError(f"{path} has deformable bodies, and only rigid ones can be checked.")
+    for name in ("CONSTRAINT", "CONTACT", "GRAVITY", "SENSOR"):
+        if model.opt.disableflags & getattr(mujoco.mjtDisableBit, f"mjDSBL_{name}"):
+            raise InputError(f'{path} sets <flag {name.lower()}="disable"/>, and a plan cannot be checked without it.')
