@@ -1,0 +1,1 @@
+"""Checks each kernel against a float64 reference, and times it in turns with its peer."""

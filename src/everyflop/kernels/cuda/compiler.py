@@ -1,0 +1,82 @@
+"""Compiles CUDA C++ with NVRTC, through a cache on disk. Needs neither a GPU nor a CUDA toolkit."""
+
+import hashlib
+import os
+import zipfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from everyflop.core.errors import EveryflopError
+from everyflop.support.files import atomic_writer
+
+SOURCES = Path(__file__).parent / "csrc"
+CACHE_VERSION = 1
+
+Defines = tuple[tuple[str, int], ...]
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    ptx: bytes
+    log: bytes
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "everyflop"
+    return Path(os.environ.get("EVERYFLOP_CACHE") or default) / f"cuda-v{CACHE_VERSION}"
+
+
+@cache
+def compile_cuda(source: str, capability: int, defines: Defines) -> Binary:
+    """`source` is a path under csrc/. The cache's key covers it, every header, the options and NVRTC's version."""
+    path = SOURCES / source
+    # wgmma exists only in the target that is tied to one chip.
+    options = [f"--gpu-architecture=sm_{capability}{'a' * (capability == 90)}", "--std=c++17", "--ptxas-options=-v"]
+    options += [f"-D{name}={value}" for name, value in defines]
+    texts = [file.read_bytes() for file in (path, *sorted(SOURCES.glob("include/*.cuh")))]
+    key = hashlib.sha256(repr((texts, options, _nvrtc().nvrtcVersion()[1:])).encode()).hexdigest()
+    entry = cache_folder() / f"{path.stem}-{key[:32]}.zip"
+
+    # An archive has checksums, so a damaged entry is compiled again and never loaded.
+    with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(entry) as archive:
+        return Binary(*map(archive.read, Binary._fields))
+    binary = _compile(path, [*options, f"--include-path={SOURCES / 'include'}"])
+    with suppress(OSError), atomic_writer(entry) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in binary._asdict().items():
+            archive.writestr(name, content)
+    return binary
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except Exception as error:  # The bindings raise their own types when the library is missing.
+        raise EveryflopError(
+            "The CUDA C++ kernels need cuda-bindings and NVRTC. In the checkout, run: pip install '.[kernels]'"
+        ) from error
+    return nvrtc
+
+
+def _compile(path: Path, options: list[str]) -> Binary:
+    nvrtc = _nvrtc()
+    _, program = nvrtc.nvrtcCreateProgram(path.read_bytes(), path.name.encode(), 0, [], [])
+
+    def product(kind: str) -> bytes:
+        _, size = getattr(nvrtc, f"nvrtcGet{kind}Size")(program)
+        content = b" " * size if size > 1 else bytes(2)  # Filled in place, so never one of Python's shared objects.
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, content)
+        return content
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])
+        log = product("ProgramLog").rstrip(b"\0")
+        if status:
+            raise EveryflopError(f"{path.name} does not compile with {options[0]}:\n{log.decode(errors='replace')}")
+        return Binary(product("CUBIN"), product("PTX").rstrip(b"\0"), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

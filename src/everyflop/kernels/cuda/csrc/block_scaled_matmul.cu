@@ -1,0 +1,53 @@
+// FP8 with a scale for each 1 x 128 of A and each 128 x 128 of B. A stage is one block deep, so its product is taken
+// alone, scaled, and added to the sums in float32. While one warpgroup does that, the other has the tensor cores.
+#include "persistent.cuh"
+
+constexpr int BLOCK = 128, BLOCKS = TILE_N / BLOCK;
+
+KERNEL(THREADS, 1)
+block_scaled_matmul(TENSOR_MAP a, TENSOR_MAP b, TENSOR_MAP c, int m, int n, int k, Scales a_scales, Scales b_scales) {
+  persistent_matmul(a, b, c, m, n, k, [&](Consumer& consumer, Sums& sums, Position corner, int steps) {
+    const int row = corner.row + 16 * consumer.warp + lane_index() / 4;
+    // Lanes 0 and 1 of each four fetch the scales of its two rows, lanes 2 and 3 those of B's blocks, a step ahead.
+    const int role = lane_index() % 4;
+    const float* source = role < 2 ? a_scales.row(row + 8 * role) : b_scales.row(corner.column / BLOCK + role - 2);
+    const i64 stride = role < 2 ? a_scales.step_stride : b_scales.step_stride;
+    float fetched = load_early(source);
+
+    UNROLL for (int i = 0; i < TILE_N / 2; ++i) sums[i] = 0;
+    for (int step = 0; step < steps; ++step, consumer.cursor.advance()) {
+      const Stage& stage = consumer.stages[consumer.cursor.stage];
+      consumer.ring.wait(consumer.cursor);
+#if A_IN_REGISTERS
+      u32 fragments[SLICES][4];
+      UNROLL for (int slice = 0; slice < SLICES; ++slice) stage.a.load_fragment(fragments[slice], 16 * consumer.warp, slice);
+#endif
+      float scales[4];
+      UNROLL for (int block = 0; block < BLOCKS; ++block) {
+        float product[BLOCK / 2];
+        pin(product);
+        wgmma_fence();
+        UNROLL for (int slice = 0; slice < SLICES; ++slice) {
+#if A_IN_REGISTERS
+          wgmma(product, fragments[slice], stage.b.descriptor(block * BLOCK, slice), slice > 0);
+#else
+          wgmma(product, stage.a.descriptor(consumer.warp / 4 * 64, slice), stage.b.descriptor(block * BLOCK, slice), slice > 0);
+#endif
+        }
+        wgmma_commit();
+        if (block == 0) {
+          UNROLL for (int i = 0; i < 4; ++i) scales[i] = __shfl_sync(ALL_LANES, fetched, lane_index() / 4 * 4 + i);
+          if (step + 1 < steps) fetched = load_early(source += stride);
+        }
+        const float factors[2] = {scales[0] * scales[2 + block], scales[1] * scales[2 + block]};
+        wgmma_wait<0>();
+        pin(product);
+        if (block == BLOCKS - 1) consumer.ring.release(consumer.cursor);
+        UNROLL for (int i = 0; i < BLOCK / 2; ++i) {
+          sums[block * BLOCK / 2 + i] += factors[i / 2 % 2] * product[i];
+          pin(sums[block * BLOCK / 2 + i]);
+        }
+      }
+    }
+  });
+}

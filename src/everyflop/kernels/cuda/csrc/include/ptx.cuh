@@ -1,0 +1,97 @@
+// The instructions that every chip from sm_80 has, each behind a name. With ptx_hopper.cuh this is all the assembly
+// there is: the tests swap these two files for C++ twins and run the kernels on a CPU.
+#pragma once
+#include "types.cuh"
+
+// The 16-bit type of results and of tensor-core operands: BF16 unless FLOAT16 is defined.
+#ifdef FLOAT16
+#define HALF "f16"
+#else
+#define HALF "bf16"
+#endif
+
+template <class Layout>
+DEVICE Layout& dynamic_shared() {
+  static_assert(sizeof(Layout) <= SHARED_BYTES, "the launcher reserves less shared memory than the kernel uses");
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  return *reinterpret_cast<Layout*>(shared_bytes);
+}
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+DEVICE u32 pack_halves(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." HALF "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Volatile, so that the load stays where it is written and is not sunk to its first use.
+DEVICE float load_early(const float* address) {
+  float value;
+  asm volatile("ld.global.nc.f32 %0, [%1];" : "=f"(value) : "l"(address));
+  return value;
+}
+
+// Copies 16 bytes from global to shared memory without a register in between. Unless `valid`, it writes zeros.
+DEVICE void copy_async(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void copy_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Loads four 8 x 8 matrices. Lanes 8i to 8i + 7 name the rows of matrix i, and each lane gets two values of each.
+DEVICE void load_matrices(u32 (&fragment)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// sums[16 x 8] += a[16 x 16] b[8 x 16]^T. A lane holds columns 2 (lane % 4) and the next, of rows lane / 4 and 8 below.
+DEVICE void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
+
+// WMMA works on 16 x 16 fragments whose spread over the lanes is not documented. Strides count elements.
+DEVICE void wmma_load_a(u32 (&a)[4], const bf16* tile, int stride) {
+  asm volatile("wmma.load.a.sync.aligned.row.m16n16k16.shared.bf16 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+               : "r"(shared_address(tile)), "r"(stride)
+               : "memory");
+}
+
+DEVICE void wmma_load_b(u32 (&b)[4], const bf16* tile, int stride) {
+  asm volatile("wmma.load.b.sync.aligned.col.m16n16k16.shared.bf16 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+               : "r"(shared_address(tile)), "r"(stride)
+               : "memory");
+}
+
+DEVICE void wmma_multiply(float (&d)[8], const u32 (&a)[4], const u32 (&b)[4]) {
+  asm volatile("wmma.mma.sync.aligned.row.col.m16n16k16.f32.bf16.bf16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, "
+               "{%8, %9, %10, %11}, {%12, %13, %14, %15}, {%0, %1, %2, %3, %4, %5, %6, %7};"
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]));
+}
+
+DEVICE void wmma_store(float* tile, const float (&d)[8], int stride) {
+  asm volatile("wmma.store.d.sync.aligned.row.m16n16k16.shared.f32 [%0], {%1, %2, %3, %4, %5, %6, %7, %8}, %9;" ::"r"(
+                   shared_address(tile)),
+               "f"(d[0]), "f"(d[1]), "f"(d[2]), "f"(d[3]), "f"(d[4]), "f"(d[5]), "f"(d[6]), "f"(d[7]), "r"(stride)
+               : "memory");
+}

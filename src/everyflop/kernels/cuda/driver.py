@@ -1,0 +1,131 @@
+"""Loads a compiled kernel and launches it on torch's current stream, where a CUDA graph can capture it."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from everyflop.core.errors import EveryflopError
+from everyflop.hardware.chip import Chip
+from everyflop.kernels.cuda.compiler import Binary, Defines, compile_cuda
+
+TMA_ROW_BYTES = 128
+TENSOR_MAP_BYTES = 128
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """What TMA needs to move boxes of `box_rows` rows of 128 bytes. Dimensions run innermost first.
+
+    The first is contiguous; `strides` has the other three's, in bytes.
+    """
+
+    address: int
+    item_bytes: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box_rows: int
+
+
+@dataclass(frozen=True)
+class CudaKernel:
+    """One function of one source, for one chip. It is launched as a Triton kernel is: `launch(kernel, grid, *args)`."""
+
+    source: str
+    name: str
+    capability: int
+    threads: int
+    shared_bytes: int
+    defines: Defines
+
+    @classmethod
+    def of(
+        cls, source: str, name: str, chip: Chip, threads: int, shared_bytes: int = 0, **defines: int
+    ) -> "CudaKernel":
+        """`shared_bytes` is dynamic shared memory. The source asserts that it is enough."""
+        return cls(
+            source, name, chip.capability, threads, shared_bytes, (*defines.items(), ("SHARED_BYTES", shared_bytes))
+        )
+
+    def binary(self) -> Binary:
+        return compile_cuda(self.source, self.capability, self.defines)
+
+    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+        return partial(self.run, grid=grid)
+
+    def run(self, *args: Any, grid: tuple[int], warmup: bool = False) -> None:
+        self.binary()  # First, because it says what to install if the bindings are missing.
+        device = torch.cuda.current_device()
+        _use_context(device)
+        function = _load(self, device)
+        if warmup:
+            return
+        values = [_encode(arg) if isinstance(arg, TensorMap) else as_c_value(arg) for arg in args]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        stream = torch.cuda.current_stream().cuda_stream
+        shape = (*grid, 1, 1, self.threads, 1, 1)
+        _call("cuLaunchKernel", function, *shape, self.shared_bytes, stream, ctypes.addressof(pointers), 0)
+
+
+def as_c_value(arg: Any) -> Any:
+    """A tensor becomes its address and an int a 32-bit int. Anything else is already a ctypes value."""
+    if isinstance(arg, Tensor):
+        return ctypes.c_void_p(arg.data_ptr())
+    return ctypes.c_int(arg) if isinstance(arg, int) else arg
+
+
+@cache
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def _call(name: str, *args: Any) -> Any:
+    status, *results = getattr(_driver(), name)(*args)
+    if status:
+        raise EveryflopError(f"The CUDA driver refused {name}: {status.name}.")
+    return results[0] if results else None
+
+
+@cache
+def _primary_context(device: int) -> Any:
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device))
+
+
+def _use_context(device: int) -> None:
+    """A thread has no current context until torch first works on it."""
+    _call("cuCtxSetCurrent", _primary_context(device))
+
+
+@cache
+def _load(kernel: CudaKernel, device: int) -> Any:
+    function = _call("cuModuleGetFunction", _call("cuModuleLoadData", kernel.binary().cubin), kernel.name.encode())
+    limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
+    return function
+
+
+@lru_cache(maxsize=4096)
+def _encode(tensor: TensorMap) -> Any:
+    driver = _driver()
+    types = driver.CUtensorMapDataType
+    encoded = _call(
+        "cuTensorMapEncodeTiled",
+        types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if tensor.item_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        4,
+        tensor.address,
+        [driver.cuuint64_t(size) for size in tensor.sizes],
+        [driver.cuuint64_t(stride) for stride in tensor.strides],
+        [driver.cuuint32_t(size) for size in (TMA_ROW_BYTES // tensor.item_bytes, tensor.box_rows, 1, 1)],
+        [driver.cuuint32_t(1) for _ in range(4)],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.create_string_buffer(ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES), TENSOR_MAP_BYTES)

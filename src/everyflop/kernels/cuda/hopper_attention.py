@@ -1,0 +1,84 @@
+"""The launcher of csrc/attention.cu."""
+
+import ctypes
+import math
+
+import torch
+from torch import Tensor
+
+from everyflop.hardware.chip import Chip
+from everyflop.kernels.attention_problem import AttentionProblem
+from everyflop.kernels.cuda.driver import CudaKernel, TensorMap
+from everyflop.kernels.cuda.products import BARRIER_BYTES, OUT_BUFFER_BYTES
+from everyflop.kernels.launch import launch
+
+TILE_QUERIES = 128
+# Keys and values that the blocks in flight may share. An H100 has 50 MB of L2.
+L2_BUDGET_BYTES = 32 << 20
+
+
+class Sequences(ctypes.Structure):
+    _fields_ = (("starts", ctypes.c_void_p), ("count", ctypes.c_int), ("length", ctypes.c_int))
+
+
+class Problem(ctypes.Structure):
+    _fields_ = (
+        ("queries", Sequences),
+        ("keys", Sequences),
+        ("log_sum_exp", ctypes.c_void_p),
+        *((name, ctypes.c_int) for name in ("heads", "group", "behind", "ahead", "slots", "band")),
+        ("scale_log2", ctypes.c_float),
+    )
+
+
+def attention_kernel(chip: Chip, head_dim: int, group: int, dtype: torch.dtype, **tuning: int) -> CudaKernel:
+    head = next(width for width in (64, 128, 256) if head_dim <= width)
+    defines = {"HEAD": head, "TILE_KEYS": 64 if head == 256 else 128, "STAGES": 2, "CLUSTER": 2 - group % 2}
+    defines |= {"Q_IN_REGISTERS": 0, "TAKE_TURNS": 1, "HEADROOM": 8, "SPLIT": 1} | tuning
+    if dtype == torch.float16:
+        defines["FLOAT16"] = 1
+    rows = TILE_QUERIES + 2 * defines["STAGES"] * defines["TILE_KEYS"]
+    shared_bytes = rows * head * dtype.itemsize + 2 * OUT_BUFFER_BYTES + BARRIER_BYTES
+    return CudaKernel.of("attention.cu", "attention", chip, 384, shared_bytes, **defines)
+
+
+def hopper_attention(
+    chip: Chip, problem: AttentionProblem, out: Tensor, log_sum_exp: Tensor | None, **tuning: int
+) -> None:
+    """The tensors' rows must be aligned."""
+    q, k, v, query_starts, key_starts = problem[:5]
+    heads, head_dim = q.shape[2:]
+    kernel = attention_kernel(chip, head_dim, problem.group, q.dtype, **tuning)
+    cluster, tile_keys = (dict(kernel.defines)[name] for name in ("CLUSTER", "TILE_KEYS"))
+    slots = problem.slots(TILE_QUERIES)
+    head_bytes = 2 * k.shape[0] * k.shape[1] * head_dim * k.element_size() // problem.sequences
+    band = min(heads, max(1, L2_BUDGET_BYTES // max(1, head_bytes)) * problem.group) // cluster
+
+    def sequences(tensor: Tensor, starts: Tensor | None) -> Sequences:
+        return Sequences(_address(starts), problem.sequences, tensor.shape[1])
+
+    packed = query_starts is not None
+    boxes = ((q, TILE_QUERIES), (k, tile_keys // cluster), (v, tile_keys // cluster), (out, 16))
+    launch(
+        kernel,
+        (min(heads * slots, chip.sm_count // cluster * cluster),),
+        *(_tensor_map(tensor, rows, packed) for tensor, rows in boxes),
+        Problem(
+            *(sequences(q, query_starts), sequences(k, key_starts), _address(log_sum_exp)),
+            *(heads, problem.group, problem.behind, problem.ahead, slots, band, problem.scale * math.log2(math.e)),
+        ),
+    )
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _tensor_map(tensor: Tensor, box_rows: int, packed: bool) -> TensorMap:
+    batch, tokens, heads, head_dim = tensor.shape
+    batch_step, token_step, head_step, size = (stride * tensor.element_size() for stride in tensor.stride())
+    address = tensor.data_ptr()
+    if packed:
+        # The rows are the `tokens` tokens before an end that the outer dimension chooses. See Span in the source.
+        address, batch, batch_step = address - tokens * token_step, tokens + 1, token_step
+    return TensorMap(address, size, (head_dim, tokens, heads, batch), (token_step, head_step, batch_step), box_rows)
