@@ -1,0 +1,1 @@
+"""Bandwidth and latency of collectives, measured here or read from nccl-tests."""

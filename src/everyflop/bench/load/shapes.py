@@ -1,0 +1,28 @@
+"""A request before it has words: its lengths, its time, and what it shares with others."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    input_len: int
+    output_len: int
+    due: float | None = None
+    # (id, tokens) of the prompt's leading blocks. Blocks with the same id hold the same tokens.
+    blocks: tuple[tuple[Hashable, int], ...] = ()
+    # (role, text), where a data set brings its own words.
+    turns: tuple[tuple[str, str], ...] = ()
+
+
+def shareable_tokens(shapes: Sequence[Shape]) -> int:
+    """The prompt tokens that an unbounded cache, empty at the start, could serve."""
+    seen: set[Hashable] = set()
+    total = 0
+    for shape in shapes:
+        for block, tokens in shape.blocks:
+            if block not in seen:
+                break
+            total += tokens
+        seen.update(block for block, _ in shape.blocks)
+    return total

@@ -1,0 +1,1 @@
+"""What a model needs, and the most that a GPU can make of it, from config.json alone."""

@@ -1,0 +1,93 @@
+"""What a number format costs: bits a weight, and which tensor cores multiply it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from everyflop.core.errors import InputError
+from everyflop.hardware.datasheets import Datasheet
+from everyflop.models.fields import Fields
+
+
+@dataclass(frozen=True)
+class Precision:
+    """`bits` includes the scales. Embeddings and the head stay in 16 bits, as does attention if `spares_attention`."""
+
+    name: str
+    bits: float
+    product_bits: int = 16
+    spares_attention: bool = False
+
+    def tflops(self, gpu: Datasheet) -> float:
+        """A card without the format widens the weights and multiplies in 16 bits."""
+        if self.name == "int8" and self.product_bits == 8:
+            return 2 * gpu.bf16_tflops if gpu.fp8_tflops is None else gpu.fp8_tflops
+        return {8: gpu.fp8_tflops, 4: gpu.fp4_tflops}.get(self.product_bits) or gpu.bf16_tflops
+
+
+_W4A16 = Precision("w4a16", 4 + 16 / 128)
+_BF16 = Precision("bf16", 16)
+_NVFP4 = Precision("nvfp4", 4 + 8 / 16, 4)
+PRECISIONS = {
+    **dict.fromkeys(("bf16", "none", "fp16", "bfloat16", "float16"), _BF16),
+    "fp8": Precision("fp8", 8, 8),
+    "int8": Precision("int8", 8, 8),
+    **dict.fromkeys(("w4a16", "int4", "awq", "gptq", "awq_marlin", "gptq_marlin"), _W4A16),
+    **dict.fromkeys(("nvfp4", "fp4", "modelopt_fp4"), _NVFP4),
+    "mxfp4": Precision("mxfp4", 4 + 8 / 32, 4),
+}
+# Values of vLLM's --quantization that name a checkpoint's layout, and leave the format to its config.
+_FROM_CHECKPOINT = ("auto", "modelopt", "compressed-tensors")
+
+
+def choose_precision(name: str | None, checkpoint: Fields) -> Precision:
+    """`name` if there is one, or else what the checkpoint's quantisation settings say."""
+    if name is None or name.lower() in _FROM_CHECKPOINT:
+        return _from_checkpoint(checkpoint) if checkpoint.values else _BF16
+    if name.lower() not in PRECISIONS:
+        raise InputError(f"quantization must be one of {', '.join(PRECISIONS)}, not {name!r}.")
+    return replace(PRECISIONS[name.lower()], spares_attention=_spares_attention(checkpoint))
+
+
+def kv_element_bytes(name: str | None, checkpoint: Fields) -> int:
+    if name in (None, "auto"):
+        return 1 if checkpoint.get("kv_cache_scheme") or checkpoint.get("kv_cache_quant_algo") else 2
+    if PRECISIONS.get(str(name).lower()) is _BF16:
+        return 2
+    if str(name).lower().startswith("fp8"):
+        return 1
+    raise InputError(f"kv_cache_dtype must be auto, bf16 or fp8, not {name!r}.")
+
+
+def _spares_attention(settings: Fields) -> bool:
+    lists = (settings.get(name) for name in ("modules_to_not_convert", "ignore", "exclude_modules"))
+    names = [str(name) for listed in lists if isinstance(listed, list) for name in listed]
+    return any(name.rstrip("*.").endswith("self_attn") and "vis" not in name for name in names)
+
+
+def _from_checkpoint(settings: Fields) -> Precision:
+    method = str(settings.get("quant_algo", settings.get("quant_method"))).lower()
+    if method in ("gptq", "awq"):
+        precision = _weights_only(settings.count("bits", 4), settings.get("group_size", 128))
+    elif method == "compressed-tensors" and (groups := settings.nested("config_groups")).values:
+        precision = _compressed_tensors(groups.nested(next(iter(groups.values))))
+    elif method in PRECISIONS or method.startswith("fp8"):
+        precision = PRECISIONS.get(method, PRECISIONS["fp8"])
+    else:
+        raise InputError(f"The size of a checkpoint quantised by {method!r} is not known. Give --quantization.")
+    return replace(precision, spares_attention=_spares_attention(settings))
+
+
+def _weights_only(bits: int, group_size: Any) -> Precision:
+    return Precision(f"w{bits}a16", bits + (16 / group_size if isinstance(group_size, int) and group_size > 0 else 0))
+
+
+def _compressed_tensors(group: Fields) -> Precision:
+    weights = group.nested("weights")
+    bits, floating = weights.count("num_bits"), weights.get("type") == "float"
+    if bits == 4 and floating:
+        precision = PRECISIONS["mxfp4" if weights.get("group_size") == 32 else "nvfp4"]
+    elif bits == 8:
+        precision = PRECISIONS["fp8" if floating else "int8"]
+    else:
+        precision = _weights_only(bits, weights.get("group_size"))
+    return precision if group.get("input_activations") else replace(precision, product_bits=16)

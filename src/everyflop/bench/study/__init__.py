@@ -1,0 +1,1 @@
+"""Studies: a matrix of servers, each launched, measured and stopped."""
