@@ -9,13 +9,16 @@ from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError
 from everyflop.core.request import EngineInfo
 from everyflop.hardware.ceilings import measure_ceilings
+from everyflop.hardware.chip import chip_of
 from everyflop.hardware.device import choose_device, device_name, memory_bytes
 from everyflop.hardware.roofline import Ceilings
+from everyflop.layers.weights import ScaledWeight
 from everyflop.models.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
 from everyflop.models.config import read_spec
 from everyflop.models.cost import ModelCost
 from everyflop.models.hub import resolve_model
 from everyflop.models.loader import load_decoder
+from everyflop.models.quantized.choice import choose_quantization, weight_bytes
 from everyflop.models.spec import ModelSpec
 from everyflop.runner.runner import Runner
 from everyflop.runner.sizing import check_weights_fit, choose_dtype, choose_max_length, plan_capacity
@@ -39,13 +42,13 @@ def start(config: EngineConfig) -> Started:
     spec = read_spec(resolve_model(config.model, config.revision, weights=False))
     dtype = choose_dtype(config, spec, device)
     max_length = choose_max_length(config, spec)
-    if config.quantization not in (None, "fp8"):
-        raise ModelError(f"quantization must be fp8, not {config.quantization!r}.")
-    fp8 = config.quantization == "fp8"
-    check_weights_fit(
-        spec.parameters * dtype.itemsize - fp8 * spec.layer_parameters * (dtype.itemsize - 1), config, device
-    )
     dummy = config.load_format == "dummy"
+    quantization = choose_quantization(config.quantization, spec, dummy)
+    if quantization and "fp8" in quantization.kinds and device.type == "cuda" and not chip_of(device).has_fp8:
+        raise ModelError(
+            f"FP8 weights need sm_89 or later, and {device_name(device)} is older. Use an INT8 or a 4-bit model."
+        )
+    check_weights_fit(weight_bytes(spec, quantization, dtype.itemsize), config, device)
     folder = resolve_model(config.model, config.revision, weights=not dummy)
     graphs = device.type == "cuda" and not config.enforce_eager
     try:
@@ -53,7 +56,7 @@ def start(config: EngineConfig) -> Started:
             _measured[device, dtype] = measure_ceilings(device, dtype)
         free_before = memory_bytes(device)[0]
         checkpoint = DummyCheckpoint(device) if dummy else SafetensorsCheckpoint(folder, device)
-        decoder = load_decoder(spec, checkpoint, dtype, max_length, config.quantization)
+        decoder = load_decoder(spec, checkpoint, dtype, max_length, quantization)
         torch.cuda.empty_cache()
         capacity = plan_capacity(config, spec, device, dtype, free_before - memory_bytes(device)[0])
         runner = Runner(decoder, capacity)
@@ -77,7 +80,9 @@ def start(config: EngineConfig) -> Started:
         cuda_graphs=graphs,
     )
     linears = [decoder.head, *(linear for layer in decoder.layers for linear in layer.linears)]
-    cost = ModelCost(spec, sum(linear.weight.nbytes for linear in linears), capacity.kv_dtype.itemsize, fp8)
+    # If any layer is 8-bit, all are counted at that rate: the roofline must stay a bound.
+    eight_bit = any(isinstance(linear.weight, ScaledWeight) for linear in linears)
+    cost = ModelCost(spec, sum(linear.weight.nbytes for linear in linears), capacity.kv_dtype.itemsize, eight_bit)
     return Started(runner, info, cost, _measured[device, dtype])
 
 

@@ -16,6 +16,10 @@ class Checkpoint(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
+    def stored(self, name: str) -> Tensor: ...
+
+    def stored_dtype(self, name: str) -> torch.dtype: ...
+
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
     def unread(self) -> list[str]: ...
@@ -40,16 +44,17 @@ class SafetensorsCheckpoint:
         self._unread.discard(name)
         return self._shard(self._files[name]).get_tensor(name).to(self.device, copy=True)
 
+    def stored_dtype(self, name: str) -> torch.dtype:
+        # The tensor is a view of the mapped file, so none of it is read.
+        return self._shard(self._files[name]).get_tensor(name).dtype
+
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         value = self.stored(name)
         if value.shape != shape:
             raise ModelError(f"{name} has shape {list(value.shape)}, and config.json implies {list(shape)}.")
         if not value.is_floating_point() or value.element_size() < 2:
             raise ModelError(f"{name} is stored as {value.dtype}, and config.json names no quantisation for it.")
-        value = value.to(dtype)
-        if not torch.stack(value.aminmax()).isfinite().all():
-            raise ModelError(f"{name} holds values that are NaN or infinite in {dtype}.")
-        return value
+        return check_finite(name, value.to(dtype))
 
     def unread(self) -> list[str]:
         return sorted(self._unread)
@@ -63,6 +68,12 @@ class SafetensorsCheckpoint:
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"{path} is missing, cut off or damaged ({error}). Download it again.") from error
         return self._open[1]
+
+
+def check_finite(name: str, value: Tensor) -> Tensor:
+    if value.numel() and not torch.stack(value.aminmax()).isfinite().all():
+        raise ModelError(f"{name} holds values that are NaN or infinite in {value.dtype}.")
+    return value
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -88,6 +99,12 @@ class DummyCheckpoint:
 
     def __contains__(self, name: str) -> bool:
         return False
+
+    def stored(self, name: str) -> Tensor:
+        raise KeyError(name)
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        raise KeyError(name)
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         value = torch.empty(shape, dtype=dtype, device=self.device)

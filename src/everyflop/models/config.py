@@ -6,6 +6,8 @@ from pathlib import Path
 
 from everyflop.core.errors import ModelError
 from everyflop.models.fields import Fields
+from everyflop.models.quantized.config import SIDE_FILES, read_quantization
+from everyflop.models.quantized.formats import Quantization
 from everyflop.models.rope_config import read_rope
 from everyflop.models.spec import LayerSpec, ModelSpec
 from everyflop.support.files import read_json
@@ -29,6 +31,7 @@ def read_spec(folder: Path) -> ModelSpec:
     sources = [config, read_fields(generation)] if generation.exists() else [config]
     end_tokens = {token for source in sources for token in _end_tokens(source)}
     spec = spec_from_config(config)
+    spec = replace(spec, quantization=spec.quantization or _quantization_beside_config(folder))
     return replace(spec, eos_token_ids=tuple(sorted(token for token in end_tokens if 0 <= token < spec.vocab_size)))
 
 
@@ -37,10 +40,23 @@ def spec_from_config(config: Fields) -> ModelSpec:
     known = [name for name, _ in FAMILIES.values()]
     if not isinstance(architectures, list) or not all(name in known for name in architectures):
         config.refuse("architectures", f"supported: {', '.join(known)}")
-    if config.get("quantization_config"):
-        config.refuse("quantization_config", "quantised checkpoints are not supported")
     _, read_family = FAMILIES[config.choice("model_type", tuple(FAMILIES))]
-    return read_family(config)
+    return replace(read_family(config), quantization=_quantization_in_config(config))
+
+
+def _quantization_in_config(config: Fields) -> Quantization | None:
+    for source in (config, config.nested("text_config")):
+        for name in ("quantization_config", "compression_config"):
+            if source.get(name):
+                return read_quantization(source.nested(name))
+    return None
+
+
+def _quantization_beside_config(folder: Path) -> Quantization | None:
+    for name, method in SIDE_FILES.items():
+        if (folder / name).exists():
+            return read_quantization(read_fields(folder / name), method)
+    return None
 
 
 def _end_tokens(config: Fields) -> list[int]:

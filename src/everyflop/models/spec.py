@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from everyflop.models.quantized.formats import Quantization
+
 
 @dataclass(frozen=True)
 class RopeSpec:
@@ -55,6 +57,7 @@ class ModelSpec:
     fused_checkpoint: bool = False
     checkpoint_dtype: str | None = None
     eos_token_ids: tuple[int, ...] = ()
+    quantization: Quantization | None = None
 
     @property
     def qkv_size(self) -> int:

@@ -1,0 +1,60 @@
+"""What the `quantization` setting asks of a model, and what its weights will then take. No torch."""
+
+import logging
+
+from everyflop.core.errors import InputError
+from everyflop.models.products import model_products
+from everyflop.models.quantized.formats import SCHEMES, Quantization, scheme_format
+from everyflop.models.spec import ModelSpec
+
+# vLLM's names for each method. With a quantised checkpoint they only confirm what its config says.
+METHOD_NAMES = {
+    "compressed-tensors": ("compressed-tensors", "compressed_tensors"),
+    "modelopt": ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
+    "fp8": ("fp8",),
+    "gptq": ("gptq", "gptq_marlin"),
+    "awq": ("awq", "awq_marlin"),
+    "mxfp4": ("mxfp4",),
+    "mxfp8": ("mxfp8",),
+}
+
+log = logging.getLogger(__name__)
+
+
+def choose_quantization(name: str | None, spec: ModelSpec, dummy: bool) -> Quantization | None:
+    """The checkpoint's own settings, or the scheme to round its 16-bit weights to while they load."""
+    methods = [alias for aliases in METHOD_NAMES.values() for alias in aliases]
+    if name is not None and name not in (*SCHEMES, *methods):
+        raise InputError(f"quantization must be one of {', '.join(dict.fromkeys([*SCHEMES, *methods]))}, not {name!r}.")
+    own = spec.quantization
+    if own is not None:
+        if name not in (None, *METHOD_NAMES[own.method], *(format_.scheme for _, format_ in own.rules)):
+            raise InputError(
+                f"quantization is {name}, and the model is already quantised by {own.method}. Leave it out."
+            )
+        if own.weight_only_fp8:
+            log.warning("This FP8 checkpoint was made for 16-bit activations, and everyflop rounds them to FP8 too.")
+        return own
+    if name is None:
+        return None
+    if name not in SCHEMES:
+        raise InputError(f"quantization is {name}, and the model's config names no quantisation. Leave it out.")
+    if name != "fp8" and not dummy:
+        raise InputError(
+            f"Only fp8 is applied while loading. Run `everyflop quantize --scheme {name}`, and load its output."
+        )
+    return scheme_quantization(name, spec)
+
+
+def scheme_quantization(scheme: str, spec: ModelSpec) -> Quantization:
+    format_ = scheme_format(scheme, {product.columns for product in model_products(spec)})
+    return Quantization("compressed-tensors", (("*", format_),))
+
+
+def weight_bytes(spec: ModelSpec, quantization: Quantization | None, element_bytes: int) -> int:
+    total = spec.parameters * element_bytes
+    for product in model_products(spec):
+        for module, rows in product.parts:
+            if quantization and (format_ := quantization.format_of(module)):
+                total += format_.loaded_bytes(rows, product.columns) - rows * product.columns * element_bytes
+    return total

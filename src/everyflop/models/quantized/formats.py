@@ -1,0 +1,92 @@
+"""How a checkpoint stores its matrices, as data. No torch."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from everyflop.core.errors import ModelError
+
+Kind = Literal["fp8", "int8", "int4", "fp4"]
+Layout = Literal["compressed-tensors", "modelopt", "fp8", "gptq", "gptq_v2", "awq", "mxfp4"]
+
+SCHEMES = ("fp8", "int8", "w4a16", "nvfp4", "mxfp4")
+NVFP4_GROUP = 16
+MX_GROUP = 32
+# Other engines' 4-bit kernels take the first three.
+W4A16_GROUPS = (128, 64, 32, 16, 8)
+
+
+@dataclass(frozen=True)
+class Format:
+    """One scale covers `block_rows` by `group` values, where None is the whole side. `layout` names the tensors."""
+
+    kind: Kind
+    layout: Layout = "compressed-tensors"
+    group: int | None = None
+    block_rows: int | None = 1
+    symmetric: bool = True
+    # The scales are powers of two, stored as a byte of exponent.
+    microscaled: bool = False
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.kind in ("fp8", "int8") else 4
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.kind == "fp4" and not self.microscaled
+
+    @property
+    def scheme(self) -> str:
+        if self.microscaled:
+            return f"mx{self.kind}"
+        return {"int4": "w4a16", "fp4": "nvfp4"}.get(self.kind, self.kind)
+
+    def loaded_bytes(self, rows: int, columns: int) -> int:
+        scale_bytes = {"fp4": 1, "int4": 2 if self.symmetric else 3}.get(self.kind, 4)
+        return rows * (columns * self.bits // 8 + -(-columns // (self.group or columns)) * scale_bytes)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A module takes the format of the first rule whose pattern matches its name, unless it is `skipped`."""
+
+    method: str
+    rules: tuple[tuple[str, Format], ...]
+    skipped: tuple[str, ...] = ()
+    # The checkpoint's 8-bit layers were made for 16-bit inputs.
+    weight_only_fp8: bool = False
+
+    @property
+    def kinds(self) -> set[Kind]:
+        return {format_.kind for _, format_ in self.rules}
+
+    def targeted_format(self, module: str) -> Format | None:
+        return next((format_ for pattern, format_ in self.rules if matches(pattern, module)), None)
+
+    def format_of(self, module: str) -> Format | None:
+        """The head counts as skipped, since most writers leave it alone without saying so."""
+        skipped = module == "lm_head" or any(matches(pattern, module) for pattern in self.skipped)
+        return None if skipped else self.targeted_format(module)
+
+
+def matches(pattern: str, module: str) -> bool:
+    """`re:` starts a regular expression. Any other pattern is a glob for a run of the name's dotted parts."""
+    if pattern.startswith("re:"):
+        return re.match(pattern.removeprefix("re:"), module) is not None
+    if "*" not in pattern:
+        return f".{pattern}." in f".{module}."
+    return fnmatchcase(f".{module}.", f"*.{pattern}.*")
+
+
+def scheme_format(scheme: str, widths: set[int]) -> Format:
+    """The format that one of `SCHEMES` means for a model whose matrices have these numbers of columns."""
+    if scheme in ("fp8", "int8"):
+        return Format("fp8" if scheme == "fp8" else "int8")
+    groups = {"w4a16": W4A16_GROUPS, "nvfp4": (NVFP4_GROUP,), "mxfp4": (MX_GROUP,)}[scheme]
+    for group in groups:
+        if all(width % group == 0 for width in widths):
+            return Format("int4" if scheme == "w4a16" else "fp4", group=group, microscaled=scheme == "mxfp4")
+    odd = min(width for width in widths if width % groups[-1])
+    raise ModelError(f"{scheme} needs groups of {groups[-1]} columns, and the model has a matrix with {odd:,}.")

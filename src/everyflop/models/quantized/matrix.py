@@ -1,0 +1,109 @@
+"""The one record that every format decodes to, and its way into a form that the kernels take."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from everyflop.layers.weights import DenseWeight, PackedWeight, ScaledWeight, StackedWeight, Weight
+from everyflop.models.quantized.formats import Kind
+
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+SYMMETRIC_ZERO = 8
+EXPONENT_BIAS = 127
+
+_ROW_FIELDS = ("codes", "scale", "zeros", "row_scale")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Every tensor but `column_order` has the row on axis 0, so rows are joined or cut alike in all formats.
+
+    `codes` is [n, k]: the values themselves, or for the 4-bit kinds a byte each that holds 0 to 15. `scale` and `zeros`
+    are [n, groups], for equal runs of columns. Column i belongs to input `column_order[i]`.
+    """
+
+    kind: Kind | Literal["dense"]
+    codes: Tensor
+    scale: Tensor | None = None
+    zeros: Tensor | None = None
+    row_scale: Tensor | None = None
+    column_order: Tensor | None = None
+
+    def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        """Apply a change of axis 0, such as a slice, to each tensor that has rows."""
+        return _combine([self], lambda tensors: change(tensors[0]))
+
+    def split(self, rows: Sequence[int]) -> list["Matrix"]:
+        return [self.rows(start, end) for start, end in pairwise([0, *accumulate(rows)])]
+
+    def rows(self, start: int, end: int) -> "Matrix":
+        return self.map_rows(lambda tensor: tensor[start:end])
+
+    def dequantized(self) -> Tensor:
+        """float32 [n, k], with the columns in the order of the inputs."""
+        if self.scale is None:
+            return self.codes.float()
+        values = fp4_values(self.codes) if self.kind == "fp4" else self.codes.float()
+        values = values.unflatten(1, (self.scale.shape[1], -1))
+        if self.kind == "int4":
+            values = values - (SYMMETRIC_ZERO if self.zeros is None else self.zeros[..., None])
+        values = (values * scale_values(self.scale)[..., None]).flatten(1)
+        if self.row_scale is not None:
+            values = values * self.row_scale[:, None]
+        return values if self.column_order is None else values[:, self.column_order.argsort()]
+
+    def weight(self) -> Weight:
+        if self.scale is None:
+            return DenseWeight(self.codes)
+        if self.kind in ("int4", "fp4"):
+            kind: Literal["int4", "fp4"] = "int4" if self.kind == "int4" else "fp4"
+            return PackedWeight.from_codes(self.codes, kind, self.scale, self.zeros, self.row_scale, self.column_order)
+        return ScaledWeight(self.codes.contiguous(), scale_values(self.scale).T.contiguous())
+
+
+def fp4_values(codes: Tensor) -> Tensor:
+    magnitudes = torch.tensor(FP4_MAGNITUDES, device=codes.device)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()]
+
+
+def scale_values(scale: Tensor) -> Tensor:
+    """A scale of bytes holds exponents."""
+    return torch.exp2(scale.float() - EXPONENT_BIAS) if scale.dtype == torch.uint8 else scale.float()
+
+
+def join_rows(parts: Iterable[Tensor], interleave: bool) -> Tensor:
+    """Stack the parts. With `interleave`, the rows of the first half alternate with those of the second."""
+    joined = torch.cat(list(parts))
+    return joined.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1).contiguous() if interleave else joined
+
+
+def join(parts: Sequence[Matrix], interleave: bool = False) -> Matrix:
+    """The parts must share a form. Each row keeps its own scale, so nothing is rounded again."""
+    return _combine(parts, lambda tensors: join_rows(tensors, interleave))
+
+
+def fused_weight(parts: Sequence[Matrix], interleave: bool) -> Weight:
+    """One product for matrices that share an input, or one each where they cannot share a form."""
+    if all(_same_form(parts[0], part) for part in parts[1:]):
+        return join(parts, interleave).weight()
+    return StackedWeight(tuple(part.weight() for part in parts), interleave)
+
+
+def _combine(parts: Sequence[Matrix], combine: Callable[[list[Tensor]], Tensor]) -> Matrix:
+    present = [name for name in _ROW_FIELDS if getattr(parts[0], name) is not None]
+    changes: dict = {name: combine([getattr(part, name) for part in parts]) for name in present}
+    return replace(parts[0], **changes)
+
+
+def _same_form(first: Matrix, second: Matrix) -> bool:
+    def form(matrix: Matrix) -> list[object]:
+        tensors = (getattr(matrix, name) for name in _ROW_FIELDS)
+        return [matrix.kind, *(None if tensor is None else (tensor.dtype, tensor.shape[1:]) for tensor in tensors)]
+
+    if first.column_order is None or second.column_order is None:
+        return form(first) == form(second) and first.column_order is second.column_order
+    return form(first) == form(second) and torch.equal(first.column_order, second.column_order)
