@@ -1,6 +1,6 @@
 import pytest
 
-from tests.tiny import CHAT_TEMPLATE, save_tiny_tokenizer
+from tests.tiny import CHAT_TEMPLATE, save_tiny_model, save_tiny_tokenizer
 
 # Naming the tags is what makes the server look for reasoning.
 THINKING_TEMPLATE = (
@@ -17,3 +17,8 @@ def script_folder(tmp_path_factory):
     folder = save_tiny_tokenizer(tmp_path_factory.mktemp("script"), THINKING_TEMPLATE)
     (folder / "config.json").write_text("{}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"))

@@ -333,6 +333,7 @@ def test_limits_of_the_body(server, data, status, words):
     assert got == status and words in json.dumps(answer)
 
 
+@pytest.mark.slow
 def test_any_field_may_hold_anything_without_a_500(server):
     document = server.ok("/openapi.json")
     odd = [None, "", "x", -1, 0, 0.5, 10**30, True, [], [None], [[]], [{}], {}, {"type": "x"}]
@@ -346,6 +347,7 @@ def test_any_field_may_hold_anything_without_a_500(server):
                     assert response.status in (200, 400, 404), (path, field, value, response.read())
 
 
+@pytest.mark.slow
 def test_a_costly_schema_is_refused_while_another_stream_moves(server):
     levels = {
         f"d{i}": {
@@ -366,7 +368,6 @@ def test_a_costly_schema_is_refused_while_another_stream_moves(server):
         before = server.metric("vllm:generation_tokens_total")
         status, answer = server.call("/v1/completions", {"prompt": "a", "guided_json": schema})
         assert status == 400 and "compile" in answer["error"]["message"]
-        print(answer)
         assert server.metric("vllm:generation_tokens_total") > before
     assert server.call("/v1/completions", {"prompt": "a", "guided_choice": ["la "]})[0] == 200
 

@@ -54,6 +54,7 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(serve
     assert len(server.ok("/v1/completions", {"prompt": "a", "n": 4})["choices"]) == 4
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_holds_up_no_one_and_is_dropped(server):
     with server.send("/v1/completions", STREAM | {"prompt": "FAST"}):
         wait_for_sequences(server, running=1)
@@ -61,6 +62,7 @@ def test_a_client_that_stops_reading_holds_up_no_one_and_is_dropped(server):
         server.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_a_body_that_never_arrives_gets_408(server):
     with server.send("/v1/completions", ENDLESS, missing_bytes=1) as connection:
         assert connection.recv(99).startswith(b"HTTP/1.1 408")
@@ -144,6 +146,7 @@ def test_a_killed_engine_releases_clients_and_is_restarted_up_to_the_cap(script_
         assert "The weights are broken." in server.log and "--max-restarts (2) is used up" in server.log
 
 
+@pytest.mark.slow
 def test_a_slow_step_is_healthy_but_a_suspended_engine_is_replaced(script_folder):
     with running_server(script_folder, "--stall-timeout", 3, scripted=True) as server:
         assert server.ok("/v1/completions", {"prompt": "PAUSE:5." + say("Slow")})["choices"][0]["text"] == "Slow"
@@ -155,6 +158,7 @@ def test_a_slow_step_is_healthy_but_a_suspended_engine_is_replaced(script_folder
         assert gone(engine)
 
 
+@pytest.mark.slow
 def test_a_step_that_never_ends_counts_as_frozen(script_folder):
     flags = ("--stall-timeout", 2, "--step-timeout", 1, "--max-restarts", 0)
     with running_server(script_folder, *flags, scripted=True, exit_status=1) as server:
@@ -184,6 +188,7 @@ def test_sigterm_drains_and_a_second_one_ends_what_is_left(script_folder):
         assert len(children) == 2 and all(map(gone, children))
 
 
+@pytest.mark.slow
 def test_a_killed_server_leaves_no_engine(script_folder):
     with running_server(script_folder, scripted=True, exit_status=-signal.SIGKILL) as server:
         (engine,) = server.children()
@@ -192,6 +197,7 @@ def test_a_killed_server_leaves_no_engine(script_folder):
             wait_for(lambda: gone(engine), "the engine to end")
 
 
+@pytest.mark.slow
 def test_failures_at_start_are_one_line(script_folder, tmp_path):
     def failure(folder, *flags):
         command = serve_command(folder, *flags, scripted=True)

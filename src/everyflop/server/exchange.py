@@ -28,6 +28,11 @@ _STREAM_HEADERS = {
 }
 
 
+class _EventStream(web.StreamResponse):
+    # The headers leave in one packet with the first token, which saves the client a wake-up.
+    _send_headers_immediately = False
+
+
 def json_response(value: Any, status: int = 200) -> web.Response:
     return web.Response(body=to_json(value), status=status, content_type="application/json")
 
@@ -124,7 +129,7 @@ class Exchange(ABC):
     async def _stream(self, request: web.Request, generation: Generation) -> web.StreamResponse:
         # The status line waits for the first token, so that a refusal is never hidden inside a 200.
         updates = await generation.updates()
-        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        response = _EventStream(headers=_STREAM_HEADERS)
         with suppress(ConnectionError):
             await response.prepare(request)
             try:

@@ -49,9 +49,10 @@ def serialise(params: StructuredOutputsParams) -> str:
         raise RequestError(f"{kind} must be a string.", _FIELD)
     _check_size(text)
     try:
-        return grammar_from(kind, text)  # type: ignore[arg-type]
+        grammar = grammar_from(kind, text)  # type: ignore[arg-type]
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The {kind} is not valid: {_brief(str(error))}", _FIELD) from error
+    return grammar if kind == "regex" else json.dumps({"grammars": [{"lark_grammar": grammar}]})
 
 
 def json_schema(schema: str | dict[str, Any] | None) -> dict[str, Any]:
@@ -140,7 +141,7 @@ class GrammarMasks:
     def accept(self, request_id: int, token_id: int) -> str | None:
         """Advance by a sampled token. Returns the reason if the matcher has failed, here or in `fill`."""
         matcher = self._matchers[request_id]
-        if not (token_id in self._vocabulary.eos_tokens and matcher.is_accepting()):
+        if not (token_id in self._vocabulary.eos_tokens and matcher.is_stopped()):
             matcher.consume_token(token_id)
         return self.failure(request_id)
 
