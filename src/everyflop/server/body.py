@@ -2,8 +2,7 @@
 
 import codecs
 import re
-from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -19,17 +18,12 @@ _PLACE = re.compile(r"(?P<fault>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 
 
-@cache
-def _decoder(body_type: Any) -> msgspec.json.Decoder:
-    return msgspec.json.Decoder(body_type)
-
-
 def decode_body(data: bytes, body_type: type[Body]) -> Body:
     try:
         if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             data = decode_text(data).encode()
         _check_shape(data)
-        return _decoder(body_type).decode(data)
+        return msgspec.json.decode(data, type=body_type)
     except msgspec.ValidationError as error:
         raise _named(str(error)) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -124,7 +124,7 @@ class Chat(ChoicesExchange):
         finish_reason = choice.finish_reason if update.last else None
         if finish_reason == "stop" and self._calls[choice.index]:
             finish_reason = "tool_calls"
-        entry = {
+        entry: dict[str, Any] = {
             "index": choice.index,
             "delta" if self.stream else "message": message,
             "logprobs": None,
