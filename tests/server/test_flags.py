@@ -8,7 +8,7 @@ from everyflop.cli.serve import app
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import InputError
 from everyflop.server import run
-from everyflop.server.served_model import ServedModel
+from everyflop.server.served_model import Conversation, ServedModel
 
 
 @pytest.fixture
@@ -85,6 +85,11 @@ def test_secrets_come_from_the_environment_and_stay_out_of_the_settings_text(par
         "--tool-call-parser x",
         "--reasoning-parser x",
         "--chat-template chatml",
+        "--override-generation-config x",
+        """--override-generation-config '{"top_p": 2}'""",
+        """--override-generation-config '{"num_beams": 2}'""",
+        """--default-chat-template-kwargs '{"messages": []}'""",
+        "--config missing.yaml",
     ],
 )
 def test_a_value_that_cannot_be_honoured_is_a_plain_error(parse, script_folder, flags):
@@ -101,3 +106,18 @@ def test_the_models_sampling_defaults_apply_unless_turned_off(parse, script_fold
     (script_folder / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "do_sample": true}')
     assert ServedModel(parse(script_folder)[0]).sampling_defaults == {"temperature": 0.6, "top_k": 20}
     assert ServedModel(parse(script_folder, "--generation-config vllm")[0]).sampling_defaults == {}
+    overridden = parse(script_folder, """--override-generation-config '{"top_k": 5}'""")[0]
+    assert ServedModel(overridden).sampling_defaults == {"temperature": 0.6, "top_k": 5}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_config_file_gives_flags_and_the_command_line_wins(parse, script_folder, tmp_path, encoding):
+    lines = [f"model: {script_folder}", "port: 81", "max_model_len: 8k", "served-model-name: [a, b]", "api-key: [k]"]
+    lines += ["enable-prefix-caching: false", "trust-remote-code: false", "tensor-parallel-size: 1", "seed:"]
+    lines += ["default-chat-template-kwargs:", "  enable_thinking: false"]
+    (path := tmp_path / "serve.yaml").write_text("\n".join(lines), encoding, newline="\r\n")
+    settings, _ = parse("--config", path, "--port 82 --api-key other")
+    assert (settings.port, settings.served_model_names, settings.api_keys) == (82, ("a", "b"), ("other",))
+    assert settings.engine == EngineConfig(model=str(script_folder), max_model_len=8000, enable_prefix_caching=False)
+    assert ServedModel(settings).render(Conversation(messages=[{"role": "user", "content": "Hi"}])).endswith("</think>")
+    assert parse("org/model --config", path)[0].engine.model == "org/model"

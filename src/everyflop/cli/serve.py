@@ -1,8 +1,10 @@
 """`everyflop serve`."""
 
+import json
 import os
 import sys
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +13,7 @@ from typer.core import TyperCommand
 from everyflop.core.config import DEFAULT_MODEL, EngineConfig
 from everyflop.core.errors import InputError
 from everyflop.server.settings import ServerSettings
-from everyflop.server.vllm_flags import translate
+from everyflop.server.vllm_flags import read_config, translate
 
 app = typer.Typer(add_completion=False)
 
@@ -22,6 +24,10 @@ class _VllmCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         own_flags = {flag for param in self.get_params(ctx) for flag in (*param.opts, *param.secondary_opts)}
         arguments, notes = translate(args, own_flags)
+        if config := self.make_parser(ctx).parse_args(list(arguments))[0].get("config"):
+            stored, model = read_config(Path(config), args)
+            ctx.default_map = {"model": model} if model else None
+            arguments, notes = translate(stored + args, own_flags)
         for note in notes:
             print(note, file=sys.stderr)
         return super().parse_args(ctx, arguments)
@@ -40,6 +46,16 @@ def _limit(text: str, lowest: float) -> Any:
     return typer.Option(help=text, min=lowest, rich_help_panel="Limits")
 
 
+def _json_object(flag: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise InputError(f"{flag} must be a JSON object, not {text!r:.80}.")
+    return value
+
+
 def _api_keys(given: list[str] | None) -> tuple[str, ...]:
     keys = given or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]
     if not all(key.strip() for key in keys):
@@ -53,16 +69,19 @@ def serve(
     model: Annotated[str, typer.Argument(help="A Hub id or a folder.")] = DEFAULT_MODEL,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = ServerSettings.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = ServerSettings.port,
+    config: Annotated[str | None, typer.Option(help="A YAML file of flags. The command line wins.")] = None,
     api_key: Annotated[list[str] | None, typer.Option(help="Keys that clients may use. Or EVERYFLOP_API_KEY.")] = None,
     served_model_name: Annotated[list[str] | None, typer.Option(help="Names for the model in the API.")] = None,
     allowed_origins: Annotated[list[str] | None, typer.Option(help="Web origins that may call it, or *.")] = None,
     enable_log_requests: Annotated[bool, typer.Option(help="Log each request's body, prompts included.")] = False,
-    disable_log_stats: Annotated[bool, typer.Option("--disable-log-stats", help="No line of rates.")] = False,
+    disable_log_stats: Annotated[bool, typer.Option(help="Leave out the line of rates.")] = False,
     tokenizer: Annotated[str | None, _text("A Hub id or a folder, in place of the model's tokenizer.")] = None,
     chat_template: Annotated[str | None, _text("A Jinja file, or the template itself.")] = None,
     tool_call_parser: Annotated[str | None, _text("hermes, llama3_json or mistral. Chosen if left out.")] = None,
     reasoning_parser: Annotated[str | None, _text("qwen3, deepseek_r1, mistral or none. Chosen if left out.")] = None,
     generation_config: Annotated[str, _text("auto: the model's sampling defaults. vllm: neutral ones.")] = "auto",
+    override_generation_config: Annotated[str, _text("Sampling defaults, as a JSON object.")] = "{}",
+    default_chat_template_kwargs: Annotated[str, _text("Variables for the template, as a JSON object.")] = "{}",
     max_queue: Annotated[int, _limit("Sequences that may wait before 429.", 0)] = ServerSettings.max_queue,
     client_timeout: Annotated[float, _limit("Seconds to wait for a client.", 0.1)] = ServerSettings.client_timeout_s,
     stall_timeout: Annotated[float, _limit("Seconds the engine may be silent.", 1)] = ServerSettings.stall_timeout_s,
@@ -103,6 +122,8 @@ def serve(
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
         use_generation_config=generation_config == "auto",
+        sampling_overrides=_json_object("--override-generation-config", override_generation_config),
+        template_variables=_json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
         max_queue=max_queue,
         client_timeout_s=client_timeout,
         stall_timeout_s=stall_timeout,

@@ -89,6 +89,9 @@ class Parent:
         self._socket.set_inheritable(False)
         self._buffer = bytearray()
         self._sending = threading.Lock()
+        # A busy server hands over a descriptor whose number is too high for select().
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
 
     def send(self, message: Any) -> None:
         with self._sending:
@@ -97,7 +100,7 @@ class Parent:
     def receive(self, wait: bool) -> list[Any]:
         """Every message that has arrived; with `wait`, at least one."""
         messages: list[Any] = []
-        while select.select([self._socket], [], [], None if wait and not messages else 0)[0]:
+        while self._poller.poll(None if wait and not messages else 0):
             data = self._socket.recv(1 << 18)
             if not data:
                 raise ConnectionResetError

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import signal
+import time
 from contextlib import suppress
 
 from everyflop.core.errors import RequestError
@@ -14,63 +15,59 @@ from everyflop.text.grammar import GrammarMasks
 
 _REMEMBERED = 4096
 _WALL_SECONDS = 60
-_TOO_COSTLY = f"The output constraint takes more than {GRAMMAR_CPU_SECONDS:g} s to compile. Simplify it."
+_TOO_COSTLY = f"The output constraint is too complex to compile in {GRAMMAR_CPU_SECONDS:g} s. Simplify it."
 
 
 class GrammarChecker:
     def __init__(self, info: EngineInfo) -> None:
         self._info = info
         self._child: Child | None = None
-        self._turn = asyncio.Lock()
-        self._answer: asyncio.Future[str] | None = None
+        self._answers: list[str] = []
+        self._trial: asyncio.Task[None] | None = None
         # Each grammar's digest, with why it is refused; empty if it is not.
         self._verdicts: dict[bytes, str] = {}
 
     async def check(self, grammar: str) -> None:
         digest = hashlib.sha256(grammar.encode()).digest()
-        verdict = self._verdicts.get(digest)
-        if verdict is None:
-            try:
-                async with asyncio.timeout(_WALL_SECONDS), self._turn:
-                    verdict = self._verdicts[digest] if digest in self._verdicts else await self._try(grammar)
-                    self._verdicts[digest] = verdict
-            except TimeoutError:
-                raise ApiError(429, "Too many output constraints are waiting to be compiled.") from None
-            if len(self._verdicts) > _REMEMBERED:
-                del self._verdicts[next(iter(self._verdicts))]
-        if verdict:
+        try:
+            async with asyncio.timeout(_WALL_SECONDS):
+                while digest not in self._verdicts:
+                    if self._trial is None or self._trial.done():
+                        self._trial = asyncio.create_task(self._try(digest, grammar))
+                    # A trial outlives a client that leaves, or its answer would pass for the next one's.
+                    await asyncio.shield(self._trial)
+        except TimeoutError:
+            raise ApiError(429, "Too many output constraints are waiting to be compiled.") from None
+        if verdict := self._verdicts[digest]:
             raise RequestError(verdict, "structured_outputs")
 
     async def stop(self) -> None:
+        if self._trial is not None:
+            self._trial.cancel()
+        await self._end_child()
+
+    async def _end_child(self, grace_s: float = 0) -> int | None:
         child, self._child = self._child, None
-        if child is not None:
-            await child.end()
+        return await child.end(grace_s) if child else None
 
-    async def _try(self, grammar: str) -> str:
-        if self._answer is not None and self._child is not None:
-            # The last client left before its answer came, and that answer must not pass for this one's.
-            await self._outcome(self._child, self._answer)
-        if self._child is None or self._child.process.poll() is not None:
-            await self.stop()
-            self._child = Child(__name__, self._receive)
-            await asyncio.shield(self._child.connect())
-        self._answer = asyncio.get_running_loop().create_future()
+    async def _try(self, digest: bytes, grammar: str) -> None:
+        if self._child is None or self._child.closed.is_set():
+            await self._end_child()
+            self._child = Child(__name__, self._answers.append)
+            await self._child.connect()
+        self._answers.clear()
         self._child.send((self._info, grammar))
-        return await self._outcome(self._child, self._answer)
-
-    async def _outcome(self, child: Child, answer: "asyncio.Future[str]") -> str:
-        while not answer.done() and not child.closed.is_set():
-            await asyncio.wait([answer], timeout=0.05)
-        self._answer = None
-        if answer.done():
-            return answer.result()
-        self._child = None
-        status = await child.end(grace_s=1)
-        return _TOO_COSTLY if status == -signal.SIGPROF else "The output constraint is too complex to compile."
-
-    def _receive(self, verdict: str) -> None:
-        if self._answer is not None:
-            self._answer.set_result(verdict)
+        deadline = time.monotonic() + _WALL_SECONDS
+        while not self._answers and not self._child.closed.is_set() and time.monotonic() < deadline:
+            await asyncio.sleep(0.002)
+        if self._answers:
+            self._verdicts[digest] = self._answers[0]
+        elif (status := await self._end_child(grace_s=1)) in (-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGABRT):
+            self._verdicts[digest] = _TOO_COSTLY
+        else:
+            raise ApiError(503, f"The process that checks output constraints ended with status {status}.")
+        if len(self._verdicts) > _REMEMBERED:
+            del self._verdicts[next(iter(self._verdicts))]
 
 
 def _verdict(masks: GrammarMasks, grammar: str) -> str:

@@ -56,7 +56,10 @@ class ServedModel:
         self.names = settings.model_names
         folder = resolve_model(settings.engine.model, settings.engine.revision, weights=False)
         self.tokenizer = _load_tokenizer(settings, folder)
-        self.sampling_defaults = _sampling_defaults(folder) if settings.use_generation_config else {}
+        self.sampling_defaults = _sampling_defaults(settings, folder)
+        self._template_variables = settings.template_variables
+        if reserved := _RESERVED_VARIABLES.intersection(settings.template_variables):
+            raise InputError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
         self._template = "\n".join(self.tokenizer.chat_templates.values()) if self.tokenizer else ""
         self.tool_format = formats.detect_tool_format(self._template)
         self.reasoning_format = formats.detect_reasoning_format(self._template)
@@ -99,7 +102,7 @@ class ServedModel:
             conversation.tools.definitions,
             conversation.add_generation_prompt,
             conversation.continue_final_message,
-            **conversation.template_variables,
+            **self._template_variables | conversation.template_variables,
         )
 
     def encode_chat(self, conversation: Conversation) -> list[int]:
@@ -148,16 +151,19 @@ def _load_tokenizer(settings: ServerSettings, folder: Path) -> Tokenizer | None:
     return Tokenizer.from_folder(folder, settings.chat_template)
 
 
-def _sampling_defaults(folder: Path) -> dict[str, Any]:
+def _sampling_defaults(settings: ServerSettings, folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
-    stored = read_json(path) if path.is_file() else {}
+    stored = read_json(path) if settings.use_generation_config and path.is_file() else {}
     if not isinstance(stored, dict):
         raise InputError(f"{path} must hold a JSON object.")
+    if unknown := settings.sampling_overrides.keys() - _SAMPLING_DEFAULTS:
+        raise InputError(f"--override-generation-config can set {', '.join(_SAMPLING_DEFAULTS)}; not {min(unknown)}.")
+    stored |= settings.sampling_overrides
     defaults = {name: stored[name] for name in _SAMPLING_DEFAULTS if stored.get(name) is not None}
     try:
         SamplingParams(**defaults)
     except RequestError as error:
-        raise InputError(f"{path}: {error} Correct it, or pass --generation-config vllm.") from error
+        raise InputError(f"{error} Correct it in {path} or with --override-generation-config.") from error
     return defaults
 
 

@@ -1,6 +1,7 @@
 """The server's settings, and the limits that have no flag."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from everyflop.core.config import EngineConfig
 
@@ -24,6 +25,8 @@ class ServerSettings:
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     use_generation_config: bool = True
+    sampling_overrides: dict[str, Any] = field(default_factory=dict)
+    template_variables: dict[str, Any] = field(default_factory=dict)
     max_queue: int = 4096
     client_timeout_s: float = 60
     stall_timeout_s: float = 10

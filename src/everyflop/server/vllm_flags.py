@@ -3,9 +3,14 @@
 import json
 import re
 from collections.abc import Collection
+from pathlib import Path
+
+import yaml
 
 from everyflop.core.errors import InputError
+from everyflop.support.files import read_text
 
+_MAX_CONFIG_BYTES = 1 << 20
 _ALIASES = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -67,7 +72,6 @@ _ONLY_WHEN_OFF = {
     "--rope-scaling": (),
     "--ssl-keyfile": (),
     "--ssl-certfile": (),
-    "--config": (),
 }
 
 
@@ -82,7 +86,7 @@ def translate(arguments: list[str], own_flags: Collection[str]) -> tuple[list[st
             kept.append(word)
             continue
         flag, equals, attached = word.partition("=")
-        flag = _ALIASES.get(flag, flag).replace("_", "-")
+        flag = _spelling(flag)
         values = [attached] if equals else []
         ours = flag in own_flags
         takes_value = flag in (*_LISTS, *_SIZES, "--model") or (not ours and flag in _IGNORED_OPTIONS | _ONLY_WHEN_OFF)
@@ -102,11 +106,40 @@ def translate(arguments: list[str], own_flags: Collection[str]) -> tuple[list[st
                     f"{' '.join([flag, *values])} is not supported. docs/from-vllm.md lists the differences."
                 )
             notes.append(f"Ignoring {flag} {values[0]}: that is how everyflop runs.")
-        elif flag in own_flags or flag.startswith("--"):
+        elif not ours and flag.replace("--no-", "--", 1) in _IGNORED_SWITCHES | _ONLY_WHEN_OFF:
+            notes.append(f"Ignoring {flag}: {_NOTHING}.")
+        elif ours or flag.startswith("--"):
             kept.append(flag + equals + attached)
         else:
             kept.append(word)
     return kept, notes
+
+
+def read_config(path: Path, command_line: list[str]) -> tuple[list[str], str | None]:
+    """The arguments and the model in a YAML file of flags, less the flags that the command line also gives."""
+    try:
+        entries = yaml.safe_load(read_text(path, _MAX_CONFIG_BYTES)) or {}
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(entries, dict):
+        raise InputError(f"{path} must map flags to values, as in `max-model-len: 8192`.")
+    model = entries.pop("model", None)
+    given = {_spelling(word.partition("=")[0]) for word in command_line}
+    arguments: list[str] = []
+    for name, value in entries.items():
+        flag = _spelling(f"--{name}")
+        if flag in given or value is None:
+            continue
+        if isinstance(value, bool):
+            arguments.append(flag if value else f"--no-{flag[2:]}")
+        else:
+            values = value if isinstance(value, list) else [value]
+            arguments += [f"{flag}={json.dumps(one, default=str) if isinstance(one, dict) else one}" for one in values]
+    return arguments, model and str(model)
+
+
+def _spelling(flag: str) -> str:
+    return _ALIASES.get(flag, flag).replace("_", "-")
 
 
 def _our_values(flag: str, value: str) -> list[str]:
