@@ -175,11 +175,11 @@ def _flash_attention_kernel(
     total = tl.where(total == 0.0, 1.0, total)
     places = (batch * query_tokens + tokens) * heads + head
     tl.store(out + places * HEAD_DIM + dims, weighted / total[:, None], mask=live)
-    if log_sum_exp is not None:
-        tl.store(log_sum_exp + places, ((peak + tl.log2(total)) * 0.6931471805599453)[:, None], mask=rows < query_count)
+    log_total = (peak + tl.log2(total)) * 0.6931471805599453
+    tl.store(log_sum_exp + places, log_total[:, None], mask=rows < query_count)
 
 
-def flash_attention(chip: Chip, problem: AttentionProblem, out: Tensor, log_sum_exp: Tensor | None) -> None:
+def flash_attention(chip: Chip, problem: AttentionProblem, out: Tensor, log_sum_exp: Tensor) -> None:
     q, k, v, query_starts, key_starts, behind, ahead, scale = problem
     heads, head_dim = q.shape[2:]
     tile = choose_tile(chip, head_dim, q.element_size())
@@ -194,7 +194,7 @@ def flash_attention(chip: Chip, problem: AttentionProblem, out: Tensor, log_sum_
     )
 
 
-def attention(problem: AttentionProblem, wants_log_sum_exp: bool = False) -> tuple[Tensor, Tensor | None]:
+def attention(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
     """`head_dim` is a multiple of 8. A query that sees no key gets zeros, and a log-sum-exp of minus infinity."""
     q, k, v = problem[:3]
     chip = kernel_chip(q)
@@ -205,7 +205,7 @@ def attention(problem: AttentionProblem, wants_log_sum_exp: bool = False) -> tup
         return out.to(q.dtype), log_sums
     problem = problem._replace(q=with_aligned_rows(q), k=with_aligned_rows(k), v=with_aligned_rows(v))
     out = q.new_empty(q.shape)
-    log_sum_exp = q.new_empty(q.shape[:3], dtype=torch.float32) if wants_log_sum_exp else None
+    log_sum_exp = q.new_empty(q.shape[:3], dtype=torch.float32)
     kernel = hopper_attention if chip.has_wgmma and q.dtype in HALVES else flash_attention
     kernel(chip, problem, out, log_sum_exp)
     return out, log_sum_exp

@@ -1,4 +1,4 @@
-"""A kernel's call together with its right answer. The same cases are compiled offline, validated on a GPU and tested."""
+"""A kernel's call with its right answer. The same cases are compiled offline, validated on a GPU and tested."""
 
 import math
 from collections.abc import Callable

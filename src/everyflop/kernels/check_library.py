@@ -104,7 +104,7 @@ def attention_case(
     return Case(
         " ".join(filter(None, (f"attention {heads[0]}/{heads[1]}x{head_dim}", _type_name(dtype), *traits))),
         inputs,
-        partial(attention, wants_log_sum_exp=True),
+        attention,
         partial(attention_reference, dtype=torch.float64),
         ATTENTION_ROUNDINGS * ROUNDING[dtype],
     )

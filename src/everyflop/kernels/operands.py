@@ -19,8 +19,8 @@ def require(condition: bool, message: str) -> None:
 
 
 def require_tensor(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], ranks: tuple[int, ...] = ()) -> None:
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-        raise InputError(f"{name} must be a dense torch tensor.")
+    if tensor.layout != torch.strided:
+        raise InputError(f"{name} must be a dense tensor.")
     if tensor.dtype not in dtypes:
         raise InputError(f"{name} is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}.")
     if ranks and tensor.dim() not in ranks:

@@ -1,4 +1,4 @@
-"""`a @ b` for FP8 operands with float32 scales: one for the tensor, one for each row and column, or one for each block."""
+"""`a @ b` for FP8 operands, with float32 scales for each tensor, each row and column, or each block."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Runs the CUDA C++ kernels on the CPU, through their real launchers, by compiling them against C++ twins of the PTX."""
+"""Runs the CUDA C++ kernels on the CPU, through their real launchers, compiled against C++ twins of the PTX."""
 
 import ctypes
 import shutil
@@ -14,7 +14,7 @@ import pytest
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.cuda.compiler import SOURCES
 from everyflop.kernels.cuda.driver import CudaKernel, TensorMap, as_c_value
-from everyflop.kernels.launch import _intercepting as intercepting
+from everyflop.kernels.launch import intercepting
 
 HERE = Path(__file__).parent
 # Few SMs, so that small inputs give a persistent block several tiles.
