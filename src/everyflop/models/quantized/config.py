@@ -62,8 +62,9 @@ def _compressed_tensors_format(weights: Fields) -> Format:
     if format_.kind == "fp4":
         group = weights.choice("group_size", (NVFP4_GROUP, MX_GROUP))
         return replace(format_, group=int(group), microscaled=group == MX_GROUP)
-    implied = {None: "tensor", -1: "channel"}.get(weights.get("group_size") and weights.count("group_size", least=-1))
-    strategy = _word(weights, "strategy", ("tensor", "channel", "group", "block"), implied or "group")
+    size = weights.get("group_size")
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    strategy = _word(weights, "strategy", ("tensor", "channel", "group", "block"), implied)
     if strategy == "block":
         rows, group = _block(weights, "block_structure")
         return replace(format_, block_rows=rows, group=group)

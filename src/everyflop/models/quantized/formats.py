@@ -62,6 +62,10 @@ class Quantization:
     def kinds(self) -> set[Kind]:
         return {format_.kind for _, format_ in self.rules}
 
+    @property
+    def schemes(self) -> str:
+        return "+".join(sorted({format_.scheme for _, format_ in self.rules}))
+
     def targeted_format(self, module: str) -> Format | None:
         return next((format_ for pattern, format_ in self.rules if matches(pattern, module)), None)
 

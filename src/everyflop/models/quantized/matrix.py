@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Literal
 
@@ -47,13 +48,10 @@ class Matrix:
         """float32 [n, k], with the columns in the order of the inputs."""
         if self.scale is None:
             return self.codes.float()
-        values = fp4_values(self.codes) if self.kind == "fp4" else self.codes.float()
-        values = values.unflatten(1, (self.scale.shape[1], -1))
-        if self.kind == "int4":
-            values = values - (SYMMETRIC_ZERO if self.zeros is None else self.zeros[..., None])
-        values = (values * scale_values(self.scale)[..., None]).flatten(1)
-        if self.row_scale is not None:
-            values = values * self.row_scale[:, None]
+        values = code_values(self.codes, self.kind).unflatten(1, (self.scale.shape[1], -1))
+        if self.zeros is not None:
+            values = values + SYMMETRIC_ZERO - self.zeros[..., None]
+        values = (values * group_scales(self.scale, self.row_scale)[..., None]).flatten(1)
         return values if self.column_order is None else values[:, self.column_order.argsort()]
 
     def weight(self) -> Weight:
@@ -65,9 +63,20 @@ class Matrix:
         return ScaledWeight(self.codes.contiguous(), scale_values(self.scale).T.contiguous())
 
 
-def fp4_values(codes: Tensor) -> Tensor:
-    magnitudes = torch.tensor(FP4_MAGNITUDES, device=codes.device)
-    return torch.cat([magnitudes, -magnitudes])[codes.int()]
+def code_values(codes: Tensor, kind: str) -> Tensor:
+    """What the codes mean before scaling, in a symmetric format."""
+    if kind == "fp4":
+        return _fp4_table(codes.device)[codes.int()]
+    return codes.float() - SYMMETRIC_ZERO if kind == "int4" else codes.float()
+
+
+@cache
+def _fp4_table(device: torch.device) -> Tensor:
+    return torch.tensor([sign * magnitude for sign in (1, -1) for magnitude in FP4_MAGNITUDES], device=device)
+
+
+def group_scales(scale: Tensor, row_scale: Tensor | None) -> Tensor:
+    return scale_values(scale) if row_scale is None else scale_values(scale) * row_scale[:, None]
 
 
 def scale_values(scale: Tensor) -> Tensor:

@@ -158,7 +158,7 @@ def _eight_bit(stored: _Module) -> Matrix:
     inverse = ".weight_scale_inv" in stored or (
         format_.layout == "fp8" and format_.group is not None and ".weight_scale" not in stored
     )
-    dtypes = (torch.uint8,) if format_.microscaled else _FLOATS
+    dtypes: tuple[torch.dtype, ...] = (torch.uint8,) if format_.microscaled else _FLOATS
     if format_.layout == "fp8" and format_.group is not None:
         dtypes = (*dtypes, torch.uint8)
     scale = stored.scale(".weight_scale_inv" if inverse else ".weight_scale", stored.grid, *dtypes)

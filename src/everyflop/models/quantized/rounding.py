@@ -1,10 +1,13 @@
 """Rounds a matrix to the nearest values of a format, with symmetric scales set by each group's largest value."""
 
+from functools import cache
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
-from everyflop.models.quantized.formats import Format
-from everyflop.models.quantized.matrix import EXPONENT_BIAS, FP4_MAGNITUDES, SYMMETRIC_ZERO, Matrix, scale_values
+from everyflop.models.quantized.formats import Format, Kind
+from everyflop.models.quantized.matrix import EXPONENT_BIAS, FP4_MAGNITUDES, SYMMETRIC_ZERO, Matrix, group_scales
 
 # INT4 runs from -8 to 7, so half a step past 7 uses all sixteen codes.
 LARGEST = {"fp8": 448.0, "int8": 127.0, "int4": 7.5, "fp4": FP4_MAGNITUDES[-1]}
@@ -13,20 +16,22 @@ LARGEST = {"fp8": 448.0, "int8": 127.0, "int4": 7.5, "fp4": FP4_MAGNITUDES[-1]}
 def round_to_nearest(values: Tensor, format_: Format, scale_dtype: torch.dtype) -> Matrix:
     """`scale_dtype` is for formats that leave it open. Values are rounded against the scales as they are stored."""
     groups = values.float().unflatten(1, (-1, format_.group or values.shape[1]))
-    scale, row_scale = choose_scales(groups.abs().amax(2), format_, scale_dtype)
-    step = scale_values(scale) if row_scale is None else scale_values(scale) * row_scale[:, None]
-    largest = LARGEST[format_.kind]
-    scaled = (groups / step[..., None]).flatten(1).clamp_(-largest, largest)
-    if format_.kind == "fp4":
-        codes = _fp4_codes(scaled)
-    elif format_.kind == "int4":
-        codes = scaled.round_().add_(SYMMETRIC_ZERO).clamp_(0, 15).to(torch.uint8)
-    else:
-        codes = scaled.to(torch.float8_e4m3fn) if format_.kind == "fp8" else scaled.round_().to(torch.int8)
+    scale, row_scale = _choose_scales(groups.abs().amax(2), format_, scale_dtype)
+    codes = nearest_codes((groups / group_scales(scale, row_scale)[..., None]).flatten(1), format_.kind)
     return Matrix(format_.kind, codes, scale, row_scale=row_scale)
 
 
-def choose_scales(peaks: Tensor, format_: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def nearest_codes(scaled: Tensor, kind: Kind) -> Tensor:
+    if kind == "int4":
+        return (scaled.round() + SYMMETRIC_ZERO).clamp_(0, 15).to(torch.uint8)
+    if kind == "fp4":
+        magnitudes = torch.bucketize(scaled.abs(), _fp4_midpoints(scaled.device), out_int32=True).to(torch.uint8)
+        return magnitudes | ((scaled < 0).to(torch.uint8) << 3)
+    inside = scaled.clamp(-LARGEST[kind], LARGEST[kind])
+    return inside.to(torch.float8_e4m3fn) if kind == "fp8" else inside.round_().to(torch.int8)
+
+
+def _choose_scales(peaks: Tensor, format_: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The scale of each group, never zero, and NVFP4's second scale, which is one number for the whole matrix."""
     wanted = peaks / LARGEST[format_.kind]
     if format_.microscaled:
@@ -34,7 +39,8 @@ def choose_scales(peaks: Tensor, format_: Format, dtype: torch.dtype) -> tuple[T
         slack = 6 / 7 if format_.kind == "fp4" else 1.0
         return (wanted * slack).log2().ceil().add(EXPONENT_BIAS).clamp(1, 254).to(torch.uint8), None
     if format_.is_nvfp4:
-        overall = wanted.max().clamp(min=1e-30) / LARGEST["fp8"]
+        # With a power of two here, every value is exact in bfloat16, so all engines decode the same matrix.
+        overall = (wanted.max().clamp(min=1e-30) / LARGEST["fp8"]).log2().ceil().exp2()
         return _nonzero((wanted / overall).clamp(max=LARGEST["fp8"]), torch.float8_e4m3fn), overall.repeat(len(peaks))
     return _nonzero(wanted, dtype), None
 
@@ -45,7 +51,6 @@ def _nonzero(scale: Tensor, dtype: torch.dtype) -> Tensor:
     return scale.clamp(min=max(limits.smallest_normal * limits.eps, 1e-30)).to(dtype)
 
 
-def _fp4_codes(scaled: Tensor) -> Tensor:
-    magnitudes = torch.tensor(FP4_MAGNITUDES, device=scaled.device)
-    codes = torch.bucketize(scaled.abs(), (magnitudes[1:] + magnitudes[:-1]) / 2, out_int32=True).to(torch.uint8)
-    return codes | ((scaled < 0).to(torch.uint8) << 3)
+@cache
+def _fp4_midpoints(device: torch.device) -> Tensor:
+    return torch.tensor([(low + high) / 2 for low, high in pairwise(FP4_MAGNITUDES)], device=device)

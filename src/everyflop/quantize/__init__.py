@@ -1,0 +1,1 @@
+"""Writing quantised checkpoints, and measuring what quantising cost."""

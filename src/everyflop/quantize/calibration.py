@@ -1,0 +1,132 @@
+"""Runs calibration text through the model a layer at a time, and records what each product is given."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from everyflop.core.step import StepPlan
+from everyflop.kernels.epilogue import Epilogue
+from everyflop.kernels.kv_cache import KVCache
+from everyflop.kernels.launch import kernel_chip
+from everyflop.kernels.norm import Norm, rms_norm_reference
+from everyflop.kernels.paged_attention import tile_planner
+from everyflop.layers.batch import Batch
+from everyflop.layers.weights import Weight
+from everyflop.models.checkpoint import Checkpoint
+from everyflop.models.decoder import Layer
+from everyflop.models.loader import Loader
+from everyflop.models.products import Product, model_products
+from everyflop.models.quantized.matrix import Matrix, fused_weight
+from everyflop.models.spec import ModelSpec
+from everyflop.quantize.windows import read_windows
+from everyflop.runner.buckets import Bucket
+from everyflop.runner.sizing import DEFAULT_PAGE_SIZE
+
+WINDOW_TOKENS = 1024
+
+log = logging.getLogger(__name__)
+
+
+def calibration_windows(text: Path, folder: Path, spec: ModelSpec, max_tokens: int) -> list[list[int]]:
+    """Windows of one length, spread evenly over the text."""
+    length = min(WINDOW_TOKENS, max_tokens, spec.rope.switch_length or spec.max_context)
+    windows = read_windows(text, folder, length, spec.vocab_size)
+    windows = [window for window in windows if len(window) == len(windows[0])]
+    count = min(max_tokens // length, len(windows))
+    tokens, widest = count * len(windows[0]), max(product.columns for product in model_products(spec))
+    if tokens < widest:
+        log.warning(f"{tokens:,} tokens are few to calibrate matrices of {widest:,} columns. More text will do better.")
+    return [windows[index * len(windows) // count] for index in range(count)]
+
+
+@dataclass
+class _Observed:
+    """A weight that sums x xᵀ over its inputs for as long as it has `moments`."""
+
+    inner: Weight
+    moments: Tensor | None
+
+    @property
+    def rows(self) -> int:
+        return self.inner.rows
+
+    @property
+    def nbytes(self) -> int:
+        return self.inner.nbytes
+
+    def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
+        if self.moments is not None:
+            inputs = (rms_norm_reference(x, norm) if norm else x).float()
+            self.moments.addmm_(inputs.T, inputs)
+        self.inner.multiply(x, norm, epilogue)
+
+
+class Calibration(Loader):
+    """For each layer: `observe`, `take_moments` and `replace` for each of its products, then `advance`.
+
+    So a layer is calibrated on what the quantised layers before it give, and corrects some of their error too.
+    """
+
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, dtype: torch.dtype, windows: list[list[int]]) -> None:
+        super().__init__(spec, checkpoint, dtype, len(windows[0]))
+        self._hidden = self.embedding()[torch.tensor(windows, device=checkpoint.device)]
+        self._batch, self._cache = _one_window(spec, self._hidden[0])
+        self._observed: dict[Product, _Observed] = {}
+        self._layer: Layer
+
+    def weight(self, product: Product) -> Weight:
+        moments = torch.zeros(product.columns, product.columns, device=self.checkpoint.device)
+        self._observed[product] = _Observed(super().weight(product), moments)
+        return self._observed[product]
+
+    def observe(self, index: int) -> None:
+        self._observed.clear()
+        self._layer = self.layer(index)
+        for window in self._hidden:
+            self._run(window.clone())
+
+    def take_moments(self, product: Product) -> Tensor:
+        observed = self._observed[product]
+        moments, observed.moments = observed.moments, None
+        assert moments is not None
+        return moments
+
+    def replace(self, product: Product, quantized: Matrix) -> None:
+        values = Matrix("dense", quantized.dequantized().to(self.dtype))
+        self._observed[product].inner = fused_weight([values], product.gated)
+
+    def advance(self) -> None:
+        for window in self._hidden:
+            window.copy_(self._run(window.clone()))
+
+    def _run(self, residual: Tensor) -> Tensor:
+        self._layer.attention.add_to(residual, self._batch, self._cache)
+        self._layer.mlp.add_to(residual)
+        return residual
+
+
+def _one_window(spec: ModelSpec, hidden: Tensor) -> tuple[Batch, KVCache]:
+    """A step that computes a whole window, and a cache for it. Every window of every layer uses the same two."""
+    length, chip = len(hidden), kernel_chip(hidden)
+    pages = -(-length // DEFAULT_PAGE_SIZE)
+    keys, values = hidden.new_zeros(2, pages, spec.kv_heads, DEFAULT_PAGE_SIZE, spec.head_dim)
+    zero, positions = np.zeros(1, np.int32), np.arange(length, dtype=np.int32)
+    plan = StepPlan(
+        slots=zero,
+        serials=np.zeros(1, np.int64),
+        counts=zero + length,
+        first_positions=zero,
+        logit_counts=zero,
+        token_ids=np.zeros_like(positions),
+        rotation_rows=positions,
+        cache_slots=positions,
+        page_updates=np.empty((2, 0), np.int32),
+    )
+    planner = tile_planner(chip, spec.heads, spec.kv_heads, spec.head_dim, hidden.dtype) if chip else None
+    bucket = Bucket(length, planner, torch.arange(pages, dtype=torch.int32, device=hidden.device)[None])
+    bucket.fill(plan)
+    return bucket.batch(plan), KVCache(keys, values)

@@ -1,0 +1,111 @@
+"""A 16-bit model to a compressed-tensors checkpoint, with one layer on the device at a time."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from everyflop.core.config import EngineConfig
+from everyflop.core.errors import InputError, ModelError
+from everyflop.hardware.device import choose_device, device_name
+from everyflop.models.checkpoint import SafetensorsCheckpoint, check_finite
+from everyflop.models.config import read_fields, read_spec
+from everyflop.models.hub import resolve_model
+from everyflop.models.products import Product, layer_products, model_products
+from everyflop.models.quantized.formats import SCHEMES, Format, scheme_format
+from everyflop.models.quantized.rounding import round_to_nearest
+from everyflop.models.spec import ModelSpec
+from everyflop.quantize.calibration import Calibration, calibration_windows
+from everyflop.quantize.encoding import module_tensors, quantization_config
+from everyflop.quantize.folder import ShardWriter, atomic_folder, check_unused, copy_companions
+from everyflop.quantize.gptq import round_with_correction
+from everyflop.runner.sizing import choose_dtype
+from everyflop.support.files import write_json
+from everyflop.support.progress import track
+
+
+@dataclass(frozen=True)
+class Written:
+    format: Format
+    calibration_tokens: int
+    source_bytes: int
+    written_bytes: int
+
+
+@torch.inference_mode()
+def quantize_model(
+    source: EngineConfig, out: Path, scheme: str, calibration_text: Path | None, calibration_tokens: int
+) -> Written:
+    """Of `source`, only the model, its revision and the device count."""
+    if scheme not in SCHEMES:
+        raise InputError(f"The scheme must be one of {', '.join(SCHEMES)}, not {scheme!r}.")
+    check_unused(out)
+    device = choose_device(source.device)
+    folder = resolve_model(source.model, source.revision, weights=False)
+    spec = read_spec(folder)
+    if spec.quantization:
+        raise InputError(
+            f"{source.model} is already quantised by {spec.quantization.method}. Start from 16-bit weights."
+        )
+    format_ = scheme_format(scheme, {product.columns for product in model_products(spec)})
+    windows = calibration_windows(calibration_text, folder, spec, calibration_tokens) if calibration_text else []
+    checkpoint = SafetensorsCheckpoint(resolve_model(source.model, source.revision), device)
+
+    with atomic_folder(out) as partial:
+        writer = _Writer(checkpoint, format_, ShardWriter(partial))
+        try:
+            dtype = choose_dtype(source, spec, device)
+            writer.write(spec, Calibration(spec, checkpoint, dtype, windows) if windows else None)
+        except torch.OutOfMemoryError as error:
+            raise ModelError(
+                f"{device_name(device)} ran out of memory. Lower --calibration-tokens, or use --device cpu."
+            ) from error
+        settings = quantization_config(format_, sorted(writer.skipped))
+        write_json(
+            partial / "config.json", read_fields(folder / "config.json").values | {"quantization_config": settings}
+        )
+        copy_companions(folder, partial)
+    return Written(format_, sum(map(len, windows)), writer.source_bytes, writer.shards.total_bytes)
+
+
+class _Writer:
+    def __init__(self, checkpoint: SafetensorsCheckpoint, format_: Format, shards: ShardWriter) -> None:
+        self.checkpoint, self.format, self.shards = checkpoint, format_, shards
+        self.names = set(checkpoint.unread())
+        self.skipped = {"lm_head"}
+        self.source_bytes = 0
+
+    def write(self, spec: ModelSpec, calibration: Calibration | None) -> None:
+        quantized = {f"{module}.weight" for product in model_products(spec) for module, _ in product.parts}
+        for name in sorted(self.names - quantized):
+            self._copy(name)
+        for index in track(range(len(spec.layers)), "Quantising"):
+            if calibration:
+                calibration.observe(index)
+            for product in layer_products(spec, index):
+                self._quantize(product, calibration)
+            if calibration and index + 1 < len(spec.layers):
+                calibration.advance()
+        self.shards.finish()
+
+    def _copy(self, name: str) -> None:
+        tensor = self.checkpoint.stored(name)
+        if tensor.ndim == 2 and name.endswith(".weight") and "embed" not in name:
+            self.skipped.add(name.removesuffix(".weight"))
+        self.source_bytes += tensor.nbytes
+        self.shards.add({name: check_finite(name, tensor)})
+
+    def _quantize(self, product: Product, calibration: Calibration | None) -> None:
+        """The parts are rounded as one matrix: engines that fuse them need NVFP4's second scale to be shared."""
+        shapes = {f"{module}.weight": (rows, product.columns) for module, rows in product.parts}
+        values = torch.cat([self.checkpoint.tensor(name, shape, torch.float32) for name, shape in shapes.items()])
+        # Other engines cast scales to the model's type, so they are rounded to it first.
+        dtype = self.checkpoint.stored_dtype(next(iter(shapes)))
+        self.source_bytes += values.numel() * dtype.itemsize
+        if calibration:
+            matrix = round_with_correction(values, calibration.take_moments(product), self.format, dtype)
+            calibration.replace(product, matrix)
+        else:
+            matrix = round_to_nearest(values, self.format, dtype)
+        for (module, _), part in zip(product.parts, matrix.split([rows for _, rows in product.parts]), strict=True):
+            self.shards.add(module_tensors(module, part))
