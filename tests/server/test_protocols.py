@@ -363,11 +363,14 @@ def test_a_costly_schema_is_refused_while_another_stream_moves(server):
         }
         for i in range(25)
     }
-    schema = {"$defs": levels | {"d25": {"type": ["object", "array"]}}, "$ref": "#/$defs/d0"}
+    nested = {"$defs": levels | {"d25": {"type": ["object", "array"]}}, "$ref": "#/$defs/d0"}
+    # No limit inside llguidance stops this one: it compares every pair of patterns.
+    patterns = {"type": "object", "patternProperties": {f"^a{i}x$": {"type": "null"} for i in range(3000)}}
     with server.open("/v1/completions", {"prompt": "a", "ignore_eos": True, "max_tokens": None, "stream": True}):
         before = server.metric("vllm:generation_tokens_total")
-        status, answer = server.call("/v1/completions", {"prompt": "a", "guided_json": schema})
-        assert status == 400 and "compile" in answer["error"]["message"]
+        for schema, words in [(nested, "compile"), (patterns, "too complex to compile in 1 s")]:
+            status, answer = server.call("/v1/completions", {"prompt": "a", "guided_json": schema})
+            assert status == 400 and words in answer["error"]["message"]
         assert server.metric("vllm:generation_tokens_total") > before
     assert server.call("/v1/completions", {"prompt": "a", "guided_choice": ["la "]})[0] == 200
 

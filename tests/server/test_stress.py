@@ -79,6 +79,13 @@ def test_a_stream_moves_while_a_huge_text_is_tokenised(server):
     server.wait_until_idle()
 
 
+def test_malformed_http_gets_400_and_stays_out_of_the_log(server):
+    assert server.call("/v1/completions", b"s3cret", {"Content-Encoding": "gzip"})[0] == 400
+    with server.send("/v1/completions s3cret", {}) as connection:
+        assert b" 400 " in connection.recv(99)
+    assert "s3cret" not in server.log and "Traceback" not in server.log
+
+
 def test_only_listed_origins_may_call_from_a_browser(server):
     def post(origin):
         return server.open("/v1/completions", {"prompt": "a"}, {"Origin": origin, "Sec-Fetch-Site": "cross-site"})

@@ -86,6 +86,13 @@ def test_whitespace_is_bounded_even_if_the_schema_asks_otherwise(tiny, masks):
     assert re.fullmatch(r'\{"ok": (true|false), "tags": \[\]\}', tiny.decode(ids))
 
 
+def test_a_keyword_that_cannot_be_enforced_is_refused_unless_the_schema_relaxes_it():
+    overlapping = {"oneOf": [{"type": "integer"}, {"type": "number"}]}
+    with pytest.raises(RequestError, match="oneOf"):
+        compile_grammar(StructuredOutputsParams(json=overlapping))
+    assert compile_grammar(StructuredOutputsParams(json=overlapping | {"x-guidance": {"coerce_one_of": True}}))
+
+
 def test_a_token_outside_the_mask_is_an_error_and_leaves_only_the_end(tiny, masks):
     masks.start(7, compile_grammar(StructuredOutputsParams(regex="ab")))
     assert "constraint failed" in masks.accept(7, tiny.encode("z")[0])

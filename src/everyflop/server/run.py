@@ -15,6 +15,7 @@ from typing import Any
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from everyflop.core.errors import EveryflopError
 from everyflop.server.app import build_app
@@ -37,6 +38,7 @@ def serve(settings: ServerSettings) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     _allow_many_connections()
     # A thread that prepares a large request gives the event loop its turn back this soon.
     sys.setswitchinterval(0.0005)
@@ -44,6 +46,11 @@ def serve(settings: ServerSettings) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     with _bind(settings) as listener:
         uvloop.run(_Server(settings, ServedModel(settings), listener).run())
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Malformed HTTP has had its 400. Its traceback would quote the client's bytes, which can be a key or a prompt."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 def _allow_many_connections() -> None:

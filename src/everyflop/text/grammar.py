@@ -19,6 +19,8 @@ MAX_CONSTRAINT_CHARACTERS = 256 * 1024
 _FIELD = "structured_outputs"
 # One optional space after a comma or a colon. Free whitespace lets a model that favours it go on for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# llguidance's own options, which a schema can set to get past a keyword that cannot be enforced.
+_RELAXATIONS = ("coerce_one_of", "lenient")
 
 
 def compile_grammar(params: StructuredOutputsParams) -> str:
@@ -65,7 +67,9 @@ def json_schema(schema: str | dict[str, Any] | None) -> dict[str, Any]:
     _check_size(text)
     if not isinstance(parsed, dict):
         raise RequestError("The JSON schema must be an object.", _FIELD)
-    return parsed | {"x-guidance": _JSON_LAYOUT}
+    asked = parsed.get("x-guidance")
+    relaxed = {name: asked[name] for name in _RELAXATIONS if name in asked} if isinstance(asked, dict) else {}
+    return parsed | {"x-guidance": _JSON_LAYOUT | relaxed}
 
 
 def new_matcher(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":

@@ -20,6 +20,8 @@ class StructuredOutputs(Struct):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
+    # Listed so that a value is refused, not ignored.
+    structural_tag: None = None
 
 
 class NamedSchema(Struct):
