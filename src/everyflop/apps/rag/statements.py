@@ -46,11 +46,12 @@ def _uninverted(parts: re.Match[str], answer: str) -> str:
     if re.match(r"(?:in|on|at|by|because|to|from|during|after|before|between|since)\b", answer, re.IGNORECASE):
         link = ""
     subject, _, last = rest.rpartition(" ")
-    if _PREDICATE.match(rest) and not link:
+    is_copula = verb.lower() in ("is", "are", "was", "were")
+    if not link and (_PREDICATE.match(rest) or (word == "how many" and is_copula)):
         pieces = [answer, verb, rest]
     elif link and subject and _PREDICATE.fullmatch(last):
         pieces = [subject, verb, last, link, answer]
-    elif link or verb.lower() not in ("is", "are", "was", "were"):
+    elif link or not is_copula:
         pieces = [rest, link, answer]
     else:
         pieces = [rest, verb, answer]
