@@ -153,11 +153,13 @@ def test_dummy_weights_are_packed_and_run(tmp_path, settings, scheme):
     assert bits < stored_bits <= bits + 0.8 and cost.fp8_layers == (bits == 8)
 
 
-def test_fp8_on_load_gives_each_row_its_own_scale_and_leaves_the_head(tmp_path):
+def test_fp8_on_load_beats_scaling_each_row_by_its_largest_value_and_leaves_the_head(tmp_path):
     meant = save_checkpoint(tmp_path, None, stored.unquantized)
     decoder = LLM(tmp_path, quantization="fp8", **SMALL).engine.runner.decoder
-    expected = [stored.fp8(meant[f"{part}_proj"], block=(1, None))[1] for part in "qkv"]
-    torch.testing.assert_close(decoder.layers[0].attention.qkv(torch.eye(stored.HIDDEN)).T, torch.cat(expected))
+    exact = torch.cat([meant[f"{part}_proj"] for part in "qkv"])
+    ours, plain = decoder.layers[0].attention.qkv(torch.eye(stored.HIDDEN)).T, stored.fp8(exact, block=(1, None))[1]
+    ratios = (ours - exact).norm(dim=1) / (plain - exact).norm(dim=1)
+    assert ratios.max() < 1 + 1e-4 and 0.5 < ratios.mean() < 0.95
     assert torch.equal(decoder.head.weight.values, meant["lm_head"])
 
 

@@ -11,12 +11,15 @@ from everyflop.models.quantized.matrix import EXPONENT_BIAS, FP4_MAGNITUDES, SYM
 
 # INT4 runs from -8 to 7, so half a step past 7 uses all sixteen codes.
 LARGEST = {"fp8": 448.0, "int8": 127.0, "int4": 7.5, "fp4": FP4_MAGNITUDES[-1]}
+FP8_SCALES_TRIED = 16
 
 
 def round_to_nearest(values: Tensor, format_: Format, scale_dtype: torch.dtype) -> Matrix:
     """`scale_dtype` is for formats that leave it open. Values are rounded against the scales as they are stored."""
     groups = values.float().unflatten(1, (-1, format_.group or values.shape[1]))
     scale, row_scale = _choose_scales(groups.abs().amax(2), format_, scale_dtype)
+    if format_.kind == "fp8" and not format_.microscaled:
+        scale = _best_fp8_scales(groups, scale)
     codes = nearest_codes((groups / group_scales(scale, row_scale)[..., None]).flatten(1), format_.kind)
     return Matrix(format_.kind, codes, scale, row_scale=row_scale)
 
@@ -43,6 +46,20 @@ def _choose_scales(peaks: Tensor, format_: Format, dtype: torch.dtype) -> tuple[
         overall = (wanted.max().clamp(min=1e-30) / LARGEST["fp8"]).log2().ceil().exp2()
         return _nonzero((wanted / overall).clamp(max=LARGEST["fp8"]), torch.float8_e4m3fn), overall.repeat(len(peaks))
     return _nonzero(wanted, dtype), None
+
+
+def _best_fp8_scales(groups: Tensor, least: Tensor) -> Tensor:
+    """Of some scales from `least` to twice that, the one that gives each group the smallest squared error.
+
+    A float's precision does not depend on its scale, but where the few large weights fall between its values does.
+    """
+    shares = torch.arange(FP8_SCALES_TRIED, device=least.device) / FP8_SCALES_TRIED
+    candidates = (least.float()[..., None] * shares.exp2()).to(least.dtype)
+    errors = []
+    for scale in candidates.float().split(1, -1):
+        scaled = (groups / scale).clamp_(-LARGEST["fp8"], LARGEST["fp8"])
+        errors.append(scaled.sub_(scaled.to(torch.float8_e4m3fn).float()).norm(dim=-1, keepdim=True) * scale)
+    return candidates.gather(-1, torch.cat(errors, -1).argmin(-1, keepdim=True)).squeeze(-1)
 
 
 def _nonzero(scale: Tensor, dtype: torch.dtype) -> Tensor:
