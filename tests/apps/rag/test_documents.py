@@ -25,6 +25,10 @@ def test_text_reads_the_same_however_it_was_saved(encoding, newline, suffix):
     assert locate(read_document(suffix, data), "The café’s “soup” costs €4.") == ("", None, 3)
 
 
+def test_colour_codes_are_not_text():
+    assert read_document(".txt", b"It \x1b[1;32mpassed\x1b[0m.")[0].text == "It passed."
+
+
 def test_markdown_keeps_headings_and_lines():
     text = "---\ntitle: x\n---\n# Guide\n## Setup\nRun it.\n```\n# not a heading\n```\nLater.\n\nUse\n---\nAsk it.\n"
     sections = read_document(".md", text.encode())

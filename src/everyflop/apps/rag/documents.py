@@ -18,6 +18,8 @@ MAX_FILE_BYTES = 100 << 20
 MAX_UNPACKED_BYTES = 500 << 20
 _OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0"
 _DECLARED_CHARSET = re.compile(rb"""<meta[^>]{0,200}charset=["']?([\w-]+)""", re.IGNORECASE)
+# Byte order marks inside joined files, and the colour codes in a saved log.
+_INVISIBLE = re.compile("\ufeff|\x1b\\[[0-9;]*m")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -48,7 +50,7 @@ def _decode(data: bytes) -> str:
         raise UnreadableError(f"not text: byte {error.start:,} is not valid; save it as UTF-8") from error
     if "\0" in text:
         raise UnreadableError("not text: it holds NUL bytes")
-    return text.replace("\ufeff", "")
+    return _INVISIBLE.sub("", text)
 
 
 def _plain(data: bytes) -> list[Section]:

@@ -76,7 +76,7 @@ class _Encoder:
         yield rows
 
     def _logits(self, pairs: Sequence[Pair]) -> list[torch.Tensor]:
-        found = {}
+        found: dict[int, torch.Tensor] = {}
         for rows, _, output in self._run(pairs):
             found.update(zip(rows, output.logits.cpu(), strict=True))
         return [found[row] for row in range(len(pairs))]
@@ -99,7 +99,7 @@ class Embedder(_Encoder):
         return bool(pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls")
 
     def __call__(self, texts: Sequence[str], *, queries: bool) -> np.ndarray:
-        found = {}
+        found: dict[int, np.ndarray] = {}
         for rows, tokens, output in self._run(texts):
             states = output.last_hidden_state
             pooled = states[:, 0] if self._pools_first_token else (states * tokens["attention_mask"][..., None]).sum(1)

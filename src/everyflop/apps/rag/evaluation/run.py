@@ -15,10 +15,12 @@ from everyflop.apps.rag.models import Embed, Models
 from everyflop.apps.rag.pipeline import Attempt, Inquiry, Pipeline, compose
 from everyflop.apps.rag.prompts import is_refusal, judging_chat
 from everyflop.apps.rag.records import Reading, Section
+from everyflop.apps.rag.settings import Settings
 from everyflop.apps.rag.store import Store
 from everyflop.support.progress import progress_bar, track
 
 _BATCH = 25
+_VERDICT_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,9 @@ def _self_approved(pipeline: Pipeline, attempts: list[Attempt]) -> set[int]:
         return set()
     judged = list(filter(_answers, attempts))
     chats = [judging_chat(attempt.chat, attempt.draft or "") for attempt in judged]
-    verdicts = pipeline.models.generate(chats, pipeline.settings.max_tokens)
+    # Only the first word counts, but a limit that was raised is for a model that reasons before it.
+    limit = pipeline.settings.max_tokens
+    verdicts = pipeline.models.generate(chats, limit if limit > Settings.max_tokens else _VERDICT_TOKENS)
     return {id(attempt) for attempt, verdict in zip(judged, verdicts, strict=True) if words(verdict)[:1] == ["yes"]}
 
 
