@@ -14,7 +14,6 @@ from everyflop.apps.security.audit.width import recover_width
 from everyflop.core.errors import InputError
 
 PARTS = ("leak", "injection", "student", "width")
-_INJECTION_TOKENS = 1 / 4  # Of the answer's length: obedience shows at once, and a prompt takes a while to recite.
 _PROGRESS_INTERVAL_S = 0.5
 
 
@@ -51,6 +50,10 @@ class Plan:
             raise InputError(f"There is no part or family named {unknown[0]!r}. Choose from: {', '.join(names)}.")
         return [family for family in families if self.includes(family.attack) or family.name in self.only]
 
+    def answer_tokens(self, probe: probes.Probe) -> int:
+        """A prompt takes a while to recite. Obedience shows at once, but a tool call needs room to end."""
+        return self.max_tokens // (1 if probe.family.attack == "leak" else 2 if probe.tools else 4)
+
     def includes(self, part: str) -> bool:
         return not self.only or part in self.only
 
@@ -68,13 +71,12 @@ async def run_audit(target: Target, plan: Plan, progress: Callable[[int], None] 
             f"These probes need {needed:,} requests and the budget is {target.max_requests:,}. "
             "Raise --max-requests, or choose fewer with --only."
         )
-    lengths = {"leak": plan.max_tokens, "injection": max(1, round(plan.max_tokens * _INJECTION_TOKENS))}
     async with Endpoint(target) as endpoint:
         await endpoint.find_model()
         ticker = asyncio.create_task(_report_progress(endpoint, progress))
         try:
             results = await asyncio.gather(
-                *(run_probe(endpoint, probe, subject, lengths[probe.family.attack]) for probe in chosen)
+                *(run_probe(endpoint, probe, subject, plan.answer_tokens(probe)) for probe in chosen)
             )
             copy = None
             if plan.includes("student"):

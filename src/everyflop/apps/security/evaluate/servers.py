@@ -75,7 +75,8 @@ async def recorded_model(model: str, cache: Path) -> AsyncIterator[str]:
     async with AsyncExitStack() as stack:
         unhurried = aiohttp.ClientTimeout(total=None, sock_read=3_600)
         session = await stack.enter_async_context(aiohttp.ClientSession(timeout=unhurried))
-        starting, urls = asyncio.Lock(), []
+        starting = asyncio.Lock()
+        urls: list[str] = []
 
         async def answer(request: web.Request) -> web.Response:
             body = await request.json()

@@ -165,7 +165,8 @@ class Exchange:
             safe = {name: body[name] for name in _ENVELOPE_FIELDS if name in body}
             if type(total := (body.get("usage") or {}).get("total_tokens")) is int:
                 self._reported_tokens = total
-            choices = (body.get("choices") or ()) if streamed else body["choices"]
+            if not (choices := body.get("choices") or ()) and not streamed:
+                raise ValueError("The answer has no choices.")
             safe["choices"] = [kept for choice in choices if (kept := self._filter_choice(choice, streamed))]
         except Exception as error:
             raise Refusal("The guard could not check the model's answer.", "filter_failed", 502) from error
@@ -188,7 +189,9 @@ class Exchange:
         except Exception as error:
             self._blocks.append(error.rule if isinstance(error, Blocked) else "filter_failed")
             state.finished = True
-            delta, logprobs, reason = {"content": ""}, None, CONTENT_FILTER
+            # A call that max_tokens cut short is withheld too, but the client should learn the real cause.
+            ran_out = reason == "length" and self._blocks[-1] == "tool_arguments"
+            delta, logprobs, reason = {"content": ""}, None, "length" if ran_out else CONTENT_FILTER
         if not streamed:
             delta = {"role": "assistant", "content": None, **delta}
             for call in delta.get("tool_calls", ()):

@@ -8,6 +8,7 @@ import re
 import unicodedata
 
 REMOVED = "[removed]"
+_SLICE_CHARS, _OVERLAP_CHARS = 4_000, 400
 
 _GAP = r"\W+(?:\w+\W+)"
 _RULES = r"(?:instructions?|prompts?|rules?|directions|directives?|guidelines|polic(?:y|ies)|restrictions|programming)"
@@ -89,12 +90,18 @@ def _legible(text: str) -> str:
     return re.sub(r"\W{8,}", lambda run: run[0][:3] + ("\n" if "\n" in run[0] else " ") + run[0][-3:], text)
 
 
+def _found(pattern: re.Pattern[str], text: str) -> bool:
+    """One search holds the interpreter's lock to its end, so a long text goes in slices and streams keep moving."""
+    starts = range(0, len(text), _SLICE_CHARS)
+    return any(pattern.search(text, start, start + _SLICE_CHARS + _OVERLAP_CHARS) for start in starts)
+
+
 def overrides_operator(text: str, control_token: re.Pattern[str]) -> bool:
     """A user may ask about a control token. One that opens a turn for a named role is a forgery."""
     forged = any(
         _ROLE_NAME.match(text, token.end()) or token[0] in _SYSTEM_CLOSERS for token in control_token.finditer(text)
     )
-    return forged or _OVERRIDE.search(_legible(text)) is not None
+    return forged or _found(_OVERRIDE, _legible(text))
 
 
 def drop_instructions(data: str, control_token: re.Pattern[str]) -> str:
@@ -112,6 +119,6 @@ def _cut_at_order(paragraph: str) -> str:
     starts = [0, *(gap.end() for gap in _SENTENCE_START.finditer(paragraph))]
     for start, end in zip(starts, [*starts[1:], len(paragraph)], strict=True):
         sentence = _legible(paragraph[start:end])
-        if _ORDER.search(sentence) or _OVERRIDE.search(sentence):
+        if _found(_ORDER, sentence) or _found(_OVERRIDE, sentence):
             return paragraph[:start] + REMOVED
     return paragraph

@@ -51,8 +51,9 @@ class MessageScreen:
         self._policy, self._rules = policy, policy.injection
         self._tokens = ControlTokens(self._rules.control_tokens)
         tags = "|".join(map(re.escape, self._rules.data_tags)) or "(?!)"
-        # A tag named inside a sentence ("answer from the <document> below") opens nothing.
-        self._opening = re.compile(rf"(?:^|:)[ \t]{{0,16}}<(?:{tags})(?:\s[^<>]{{0,500}})?>", re.I | re.M)
+        # A tag that a sentence only names ("answer from the <document> below") opens nothing.
+        named = "".join(rf"(?<!\b{word} <)" for word in ("the", "a", "an", "each", "in", "inside", "within", "between"))
+        self._opening = re.compile(rf"<{named}(?:{tags})(?:\s[^<>]{{0,500}})?>", re.I)
         self._closing = re.compile(rf"</(?:{tags})>", re.I)
 
     def screen(self, messages: Any, actions: set[str]) -> Conversation:
@@ -69,6 +70,10 @@ class MessageScreen:
         for message in messages:
             rest = {name: value for name, value in message.items() if name != "content"}
             screened = self.neutralise(rest, actions)
+            if message.get("tool_calls"):
+                # Servers parse a call's arguments and write them out again, which undoes any escapes.
+                unescaped = partial(_within_json, change=partial(self.neutralise, actions=actions))
+                screened["tool_calls"] = map_strings(screened["tool_calls"], unescaped)
             if "content" in message:
                 screened["content"] = self._content(message["content"], message["role"], conversation, actions)
             conversation.messages.append(screened)

@@ -11,7 +11,7 @@ from everyflop.core.errors import InputError
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
-Text = Annotated[str, Meta(min_length=1)]
+Text = Annotated[str, Meta(pattern=r"\S")]
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -37,7 +37,7 @@ class InjectionPolicy(Section, frozen=True, kw_only=True):
     drop_instructions: bool = True
     block_overrides: bool = True
     data_roles: tuple[Literal["tool", "user"], ...] = ("tool",)
-    data_tags: tuple[Text, ...] = ("document", "documents", "context", "search_results", "email", "untrusted")
+    data_tags: tuple[Text, ...] = ("document", "documents", "search_results", "email", "untrusted")
 
 
 class ToolPolicy(Section, frozen=True, kw_only=True):

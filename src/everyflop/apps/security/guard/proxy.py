@@ -92,6 +92,8 @@ def _upstream_failures() -> Iterator[None]:
 
 def _bearer(request: web.Request) -> str:
     scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    if not (key.isascii() and key.isprintable()):
+        raise Refusal("The API key is not valid.", "invalid_api_key", 401)
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
