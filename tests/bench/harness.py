@@ -92,3 +92,16 @@ def virtual_trial(mock, load, backend="openai", stall=None, timeout_s=60):
 def results_of(repeats, load=None, **setup):
     run = combine(load or Load(max_concurrency=8), repeats)
     return Results(cases=[Case(label="server", setup=Setup(model="m", **setup), runs=[run])])
+
+
+NCCL_COLUMNS = "#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw #wrong\n"
+
+
+def made_up_log(wrong=0):
+    """All-reduce on 4 ranks that takes 10 us plus a byte at 200 GB/s."""
+    rows = []
+    for size in (8**power for power in range(1, 11)):
+        time = 10 + size / 200_000
+        half = f"{time:.2f} {size / time / 1000:.2f} {1.5 * size / time / 1000:.2f} {wrong}"
+        rows.append(f"  {size} {size // 4} float sum -1 {half} {half}\n")
+    return NCCL_COLUMNS + "".join(rows) + "# Out of bounds values : 0 OK\n"

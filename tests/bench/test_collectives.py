@@ -8,19 +8,7 @@ import pytest
 from everyflop.bench.collectives.nccl_log import read_log
 from everyflop.core.errors import EveryflopError, InputError
 from everyflop.support.files import read_text
-from tests.bench.harness import command
-
-COLUMNS = "#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw #wrong\n"
-
-
-def made_up_log(wrong=0):
-    """All-reduce on 4 ranks that takes 10 us plus a byte at 200 GB/s."""
-    rows = []
-    for size in (8**power for power in range(1, 11)):
-        time = 10 + size / 200_000
-        half = f"{time:.2f} {size / time / 1000:.2f} {1.5 * size / time / 1000:.2f} {wrong}"
-        rows.append(f"  {size} {size // 4} float sum -1 {half} {half}\n")
-    return COLUMNS + "".join(rows) + "# Out of bounds values : 0 OK\n"
+from tests.bench.harness import command, made_up_log
 
 
 def read(tmp_path, text):

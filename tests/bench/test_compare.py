@@ -92,6 +92,8 @@ def test_failed_requests_and_missing_runs_do_not_pass():
     new = steady(1.2)
     new.cases[0].runs[0].metrics["failed"] = 2
     assert [row.metric for row in compare(steady(), new).regressions] == ["Failed requests"]
+    with pytest.raises(InputError, match="no figure that both sides have"):
+        compare(steady(), results_of([{"output_throughput": None}]))
     new.cases[0].runs.clear()
     with pytest.raises(InputError, match="no run of 'server'"):
         compare(steady(), new)

@@ -57,7 +57,7 @@ def test_mooncake_prompts_share_exactly_the_blocks_that_the_trace_names(data_dir
             "My trace\n\nGenerated Tokens\tnote\tTimestamp\tContext Tokens\n10\tx\t59:59.5\t4808\n8\t\t00:01.0\t31",
             "utf-16",
         ),
-        (HEADER + "45246.999994213,4808,10\n45247.000011574,31,8", "utf-8"),
+        (HEADER + "45246.999994213,4.808E+03,10\n45247.000011574,31,8", "utf-8"),
         (HEADER + "2023-11-17T01:00:01+01:00,31,8\n2023-11-16T23:59:59.500Z,4808,10", "utf-8"),
         (HEADER + "1700179199500,4808,10\n" + HEADER + "1700179201000,31,8", "utf-8"),
     ],

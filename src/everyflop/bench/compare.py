@@ -86,6 +86,8 @@ def compare(old: Results, new: Results, tolerance: float = 0.02, allow: Collecti
     confidence = 1 - FALSE_ALARM_RATE / max(len(tests), 1)
     rows = [_test(name, key, a, b, confidence, tolerance) for name, key, a, b in tests]
     rows += [row for name, a, b in pairs if (row := _failures(name, a, b))]
+    if unmeasured := {name for name, _, _ in pairs} - {row.run for row in rows}:
+        raise InputError(f"There is no figure that both sides have for {min(unmeasured)}.")
     notes = []
     if any(len(a.repeats) + len(b.repeats) == 2 for _, a, b in pairs):
         notes.append(f"With one repeat a side, noise of {ASSUMED_NOISE:.1%} between runs is assumed. Use --repeats 3.")
@@ -166,5 +168,6 @@ def _differences(
 def _conditions(case: Case, run: Run) -> dict[str, Any]:
     load = {name: value for name, value in msgspec.structs.asdict(run.load).items() if name not in _NOT_THE_LOAD}
     load["trace"] = run.load.trace and Path(run.load.trace).name
+    machine = {"hardware": case.setup.provenance.get("hardware")}
     findings = {code: any(finding.code == code for finding in run.warnings) for code in FLATTERING}
-    return {name: getattr(case.setup, name) for name in SETUP_FIELDS} | load | findings
+    return {name: getattr(case.setup, name) for name in SETUP_FIELDS} | machine | load | findings

@@ -3,13 +3,24 @@
 from dataclasses import dataclass
 
 from everyflop.bench.planning.footprint import Footprint
-from everyflop.bench.results import Finding, Roofline, Run, Setup
+from everyflop.bench.results import Finding, Roofline, RooflinePlace, Run, Setup
 from everyflop.hardware.datasheets import Datasheet
+from everyflop.hardware.roofline import Ceilings, Work
 
 FAR_BELOW = 0.5
 # Launching a layer's kernels from a graph takes about this long, which bounds a small model before its bytes do.
 LAYER_FLOOR_MS = 0.02
 ABOVE = 1.02  # Leaves room for the client's own error.
+
+
+def place_on_roofline(work: Work, ceilings: Ceilings, share: float) -> RooflinePlace:
+    flops = work.flops + work.fp8_flops
+    return RooflinePlace(
+        flops_per_byte=flops / work.bytes_moved,
+        achieved_tflops=share * flops / work.seconds(ceilings) / 1e12,
+        peak_tflops=flops / work.compute_seconds(ceilings) / 1e12,
+        peak_tb_s=ceilings.bytes_per_second / 1e12,
+    )
 
 
 @dataclass(frozen=True)
@@ -32,21 +43,14 @@ class Physics:
         ceilings = self.model.ceilings(self.gpu, self.setup.tp)
         work = self.model.work(requests, input_len, output_len, steps, batch)
         ceiling = requests * output_len / work.seconds(ceilings)
-        share, flops = figures["output_throughput"] / ceiling, work.flops + work.fp8_flops
-        run.roofline = Roofline(
-            ceiling_tokens_s=ceiling,
-            share=share,
-            flops_per_byte=flops / work.bytes_moved,
-            achieved_tflops=share * flops / work.seconds(ceilings) / 1e12,
-            peak_tflops=flops / work.compute_seconds(ceilings) / 1e12,
-            peak_tb_s=ceilings.bytes_per_second / 1e12,
-        )
+        share = figures["output_throughput"] / ceiling
+        run.roofline = Roofline(ceiling_tokens_s=ceiling, share=share, place=place_on_roofline(work, ceilings, share))
 
         # For a verdict, assume the luckiest routing among experts, and that speculation makes decoding free.
         least = self.model.work(requests, input_len, output_len, steps, 1)
         least_s = least.compute_seconds(ceilings) if self.setup.speculative else least.seconds(ceilings)
         step_ms = 1000 * self.model.step_bytes(1) / ceilings.bytes_per_second
-        tpot_ms = figures["median_tpot_ms"]
+        tpot_ms = figures.get("median_tpot_ms", 0)
         context_ms = 1000 * self.model.kv_bytes(input_len) / ceilings.bytes_per_second
         expected_ms = max(step_ms + context_ms, self.model.layers * LAYER_FLOOR_MS)
         if figures["output_throughput"] > ABOVE * requests * output_len / least_s:

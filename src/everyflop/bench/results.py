@@ -99,15 +99,22 @@ class Finding(Struct, frozen=True):
     message: str
 
 
-class Roofline(Struct, kw_only=True):
-    """A run's work beside the limits of its GPUs, all of them together."""
+class RooflinePlace(Struct, kw_only=True):
+    """A run's point on the chart, and the roof of all its GPUs together."""
 
-    ceiling_tokens_s: float
-    share: float
     flops_per_byte: float
     achieved_tflops: float
     peak_tflops: float
     peak_tb_s: float
+
+
+class Roofline(Struct, kw_only=True):
+    """`basis` says where the device's limits came from: its datasheet, or measured."""
+
+    ceiling_tokens_s: float
+    share: float
+    basis: str = "datasheet"
+    place: RooflinePlace | None = None
 
 
 class Run(Struct, kw_only=True):
@@ -163,10 +170,11 @@ def write_results(path: Path, results: Results, headline: Run | None = None) -> 
     write_json(path, msgspec.to_builtins({"format": FORMAT, "version": VERSION} | top | msgspec.to_builtins(results)))
 
 
-def convert_stored(document: dict[str, Any], kind: type[Stored], version: int, path: Path) -> Stored:
+def convert_stored(document: dict[str, Any], kind: type[Stored], newest: int, path: Path) -> Stored:
     """Check a stored document's version, then its shape."""
-    if document.get("version") not in range(1, version + 1):
-        raise InputError(f"{path} has format version {document.get('version')!r}; this release reads up to {version}.")
+    version = document.get("version", document.get("format_version"))
+    if version not in range(1, newest + 1):
+        raise InputError(f"{path} has format version {version!r}; this release reads up to {newest}.")
     try:
         return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:

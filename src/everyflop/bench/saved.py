@@ -5,7 +5,7 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from everyflop.bench import results
+from everyflop.bench import offline, results
 from everyflop.bench.collectives import sweep
 from everyflop.bench.collectives.nccl_log import MAX_LOG_BYTES, read_log
 from everyflop.bench.collectives.sweep import Sweep, Sweeps
@@ -25,6 +25,8 @@ def read_saved(path: Path) -> Results | Sweeps:
     kind = document.get("format") if isinstance(document, dict) else None
     if kind == results.FORMAT:
         return convert_stored(document, Results, results.VERSION, path)
+    if kind == offline.FORMAT:
+        return offline.as_results(convert_stored(document, offline.Record, offline.VERSION, path), path.stem)
     if kind == sweep.FORMAT:
         return convert_stored(document, Sweeps, sweep.VERSION, path)
     raise InputError(f"{path} is not a result of `everyflop bench` serve, study, throughput or collectives.")

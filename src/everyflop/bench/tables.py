@@ -57,6 +57,12 @@ def with_interval(run: Run, key: str) -> str:
     return figure(run.metrics.get(key)) + (f" ± {figure((high - low) / 2)}" if key in run.intervals else "")
 
 
+def _share_of_roofline(run: Run) -> str:
+    if run.roofline is None:
+        return "-"
+    return percent(run.roofline.share) + (" of measured" if run.roofline.basis == "measured" else "")
+
+
 def runs_table(cases: Sequence[Case], with_labels: bool = True) -> Table:
     keys = ("output_throughput", "median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_itl_ms")
     header = ["Case", "Load", "Output tokens/s", "TTFT ms", "p99", "TPOT ms", "ITL p99 ms", "Roofline", "Failed"]
@@ -65,7 +71,7 @@ def runs_table(cases: Sequence[Case], with_labels: bool = True) -> Table:
             case.label,
             run.load.describe(),
             *(with_interval(run, key) if not key.startswith("p99") else figure(run.metrics.get(key)) for key in keys),
-            percent(run.roofline.share if run.roofline else None),
+            _share_of_roofline(run),
             str(round(sum(repeat.get("failed") or 0 for repeat in run.repeats))),
         ]
         for case in cases
@@ -101,8 +107,9 @@ def print_cases(cases: Sequence[Case]) -> None:
     runs = [(case, run) for case in cases for run in case.runs]
     if len(runs) == 1:
         _throughput_table(runs[0][1]).print()
-        print()
-        _latency_table(runs[0][1]).print()
+        if runs[0][1].percentiles_ms:
+            print()
+            _latency_table(runs[0][1]).print()
     elif runs:
         runs_table(cases, with_labels=len(cases) > 1).print()
     sys.stdout.flush()

@@ -23,6 +23,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._done: asyncio.Future[None] | None = None
+        self._read: Callable[[bytes, float], None] = self._read_head
         self.reusable = True
         self.status: int | None = None
         self.error_text = b""

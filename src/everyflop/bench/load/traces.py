@@ -68,10 +68,10 @@ def _json_records(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
 def _count(value: Any, name: str, place: str) -> int:
     text = str(value).strip()
     # Counts are whole, so 4,808 and 4.808 can only be thousands.
-    digits = re.sub(r"\D", "", text) if _GROUPED_COUNT.fullmatch(text) else re.sub(r"[.,]0+$", "", text)
-    if not re.fullmatch(r"\d{1,9}", digits) or int(digits) > MAX_TOKENS:
+    count = _finite(re.sub(r"\D", "", text) if _GROUPED_COUNT.fullmatch(text) else text)
+    if count is None or not count.is_integer() or not 0 <= count <= MAX_TOKENS:
         raise InputError(f"{place}: {name} must be a whole number up to {MAX_TOKENS:,}, not {text[:40]!r}.")
-    return int(digits)
+    return int(count)
 
 
 def _mooncake(place: str, record: dict[str, Any]) -> Shape:
@@ -79,8 +79,9 @@ def _mooncake(place: str, record: dict[str, Any]) -> Shape:
         raise InputError(f"{place}: no {missing[0]}, as in a Mooncake trace, and no conversations, as in ShareGPT.")
     input_len, output_len = (_count(record[name], name, place) for name in ("input_length", "output_length"))
     ids = record.get("hash_ids") or []
-    if not isinstance(ids, list) or not all(isinstance(block, int | str) for block in ids):
+    if not isinstance(ids, list) or not all(isinstance(block, int | float | str) for block in ids):
         raise InputError(f"{place}: hash_ids must be a list of numbers.")
+    ids = [str(block).removesuffix(".0") for block in ids]
     starts = range(0, input_len, MOONCAKE_BLOCK_TOKENS)
     sizes = (min(MOONCAKE_BLOCK_TOKENS, input_len - start) for start in starts)
     due = _finite(str(record["timestamp"]))

@@ -49,11 +49,12 @@ def choose_precision(name: str | None, checkpoint: Fields) -> Precision:
 
 
 def kv_element_bytes(name: str | None, checkpoint: Fields) -> int:
-    if name in (None, "auto"):
+    """As in our engine, auto is 16 bits. None is for a server that did not say, and may follow the checkpoint."""
+    if name is None:
         return 1 if checkpoint.get("kv_cache_scheme") or checkpoint.get("kv_cache_quant_algo") else 2
-    if PRECISIONS.get(str(name).lower()) is _BF16:
+    if name == "auto" or PRECISIONS.get(name.lower()) is _BF16:
         return 2
-    if str(name).lower().startswith("fp8"):
+    if name.lower().startswith("fp8"):
         return 1
     raise InputError(f"kv_cache_dtype must be auto, bf16 or fp8, not {name!r}.")
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -71,7 +72,7 @@ def _drawing(panels: int = 1, height: float = 4) -> Iterator[_Canvas]:
         canvas.svg = text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _style(number: int) -> dict:
+def _style(number: int) -> dict[str, Any]:
     return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)], "markersize": 5}
 
 
@@ -124,7 +125,9 @@ def pareto(series: Sequence[Series]) -> str:
 
 
 def roofline(series: Sequence[Series]) -> str:
-    places = {one.number: [run.roofline for run in one.runs if run.roofline] for one in series}
+    places = {
+        one.number: [run.roofline.place for run in one.runs if run.roofline and run.roofline.place] for one in series
+    }
     everywhere = [place for listed in places.values() for place in listed]
     right = 4 * max(max(place.flops_per_byte, place.peak_tflops / place.peak_tb_s) for place in everywhere)
     left = min(place.flops_per_byte for place in everywhere) / 2
@@ -139,9 +142,7 @@ def roofline(series: Sequence[Series]) -> str:
                 axes.plot([left, ridge, right], [min(left * tb_s, tflops), tflops, tflops], color=GREY, linewidth=1)
                 text = f"{tb_s:.3g} TB/s, {as_text(tflops)} TFLOP/s"
                 axes.annotate(text, (right, tflops), ha="right", va="bottom", fontsize=8, color=GREY)
-            axes.plot(
-                [p.flops_per_byte for p in listed], [p.achieved_tflops for p in listed], "", **_style(number), ls=""
-            )
+            axes.plot([p.flops_per_byte for p in listed], [p.achieved_tflops for p in listed], **_style(number), ls="")
         axes.set(xlabel="Operations for each byte read", ylabel="TFLOP/s")
         _log_scale(axes, "x")
         _log_scale(axes, "y")
@@ -206,7 +207,7 @@ def collectives(sweeps: Sequence[Sweep]) -> str:
         for number, sweep in enumerate(sweeps):
             best = {point.size_bytes: point for point in sorted(sweep.points, key=lambda point: -point.time_us)}
             points = [best[size] for size in sorted(best)]
-            style = _style(number) | {"markersize": 3}
+            style: dict[str, Any] = _style(number) | {"markersize": 3}
             bandwidth.plot(sorted(best), [point.busbw_gb_s for point in points], **style)
             latency.plot(sorted(best), [point.time_us for point in points], **style)
         for link_gb_s in {sweep.link_gb_s for sweep in sweeps if sweep.link_gb_s}:

@@ -101,7 +101,7 @@ def _charts(studies: Sequence[Results], cases: Sequence[Case], sweeps: Sequence[
     online = [msgspec.structs.replace(case, runs=[run for run in case.runs if run.percentiles_ms]) for case in cases]
     for requests, series in _group(online, lambda run: run.load.describe_requests()).items():
         yield Chart("Pareto fronts", requests, charts.pareto(series))
-    if bounded := _group(cases, lambda run: "bounded" if run.roofline else "").get("bounded"):
+    if bounded := _group(cases, lambda run: "bounded" if run.roofline and run.roofline.place else "").get("bounded"):
         yield Chart("Roofline", "All runs", charts.roofline(bounded))
     if len(measured := [case for case in online if case.runs]) == 1:
         series = [Series(run.load.describe(), number, [run]) for number, run in enumerate(measured[0].runs)]

@@ -100,7 +100,7 @@ def fill(text: str, variables: dict[str, Any], keep: tuple[str, ...] = ()) -> st
 
 def read_study(path: Path, overrides: dict[str, str] | None = None) -> Study:
     """`overrides` replaces variables; one that names a row of the matrix takes values between commas."""
-    text = read_text(path, MAX_STUDY_BYTES)
+    text = read_text(path, MAX_STUDY_BYTES).replace("\xa0", " ")  # As commands copied from a web page have.
     try:
         document = tomllib.loads(text)
         if document.get("version", VERSION) != VERSION:

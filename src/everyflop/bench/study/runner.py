@@ -9,14 +9,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from everyflop.bench.load.metrics import combine
 from everyflop.bench.load.server import Server
 from everyflop.bench.load.session import Session
 from everyflop.bench.load.workload import plan_requests
+from everyflop.bench.physics import Physics
+from everyflop.bench.planning.footprint import read_footprint
 from everyflop.bench.results import Case, Load, Results, Run, check_writable, write_results
 from everyflop.bench.saved import describe_machine, read_results
 from everyflop.bench.study.definition import CasePlan, Study, fill
 from everyflop.bench.study.launch import displayed, free_port, last_words, launched, wait_until_healthy
 from everyflop.core.errors import EveryflopError, InputError
+from everyflop.hardware.datasheets import DATASHEETS
 
 OFFLINE_TIMEOUT_S = 4 * 3600
 
@@ -107,19 +111,33 @@ class StudyRunner:
                         raise EveryflopError(run.warnings[0].message)
 
     def _run_offline(self, plan: CasePlan, case: Case, loads: list[Load], log: Path) -> None:
-        """The command runs once for each load and writes a result of `bench throughput` at {json}."""
         for load in loads:
-            with tempfile.TemporaryDirectory() as folder:
-                result = Path(folder, "result.json")
-                lengths = {"input_len": load.input_len, "output_len": load.output_len}
-                values = lengths | {"num_prompts": len(plan_requests(load)), "json": result}
-                with launched([fill(word, values) for word in plan.command], plan.env, log) as process:
-                    try:
-                        status = process.wait(OFFLINE_TIMEOUT_S)
-                    except subprocess.TimeoutExpired as error:
-                        raise EveryflopError(f"The command ran past {OFFLINE_TIMEOUT_S:,} s.") from error
-                if status:
-                    raise EveryflopError(f"The command exited with status {status}.")
-                measured = read_results(result).cases[0]
-            case.setup = replace(measured.setup, command=displayed(plan.command, plan.env))
-            self._record(case, load, replace(measured.runs[0], load=replace(load, repeats=1)))
+            repeats = []
+            for _ in range(load.repeats):
+                measured = _measure_offline(plan, load, log)
+                repeats += measured.runs[0].repeats
+                run = combine(load, repeats)
+                setup = case.setup = replace(
+                    measured.setup, command=displayed(plan.command, plan.env), model_config=plan.setup.model_config
+                )
+                # The same yardstick as the study's servers, where there is one.
+                if setup.model_config and setup.gpu in DATASHEETS:
+                    model = read_footprint(setup.model_config, setup.quantization, setup.kv_cache_dtype)
+                    Physics(model, DATASHEETS[setup.gpu], setup).check(run)
+                self._record(case, load, run)
+
+
+def _measure_offline(plan: CasePlan, load: Load, log: Path) -> Case:
+    """The command writes a result of `bench throughput` at {json}."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        lengths = {"input_len": load.input_len, "output_len": load.output_len}
+        values = lengths | {"num_prompts": len(plan_requests(load)), "json": result}
+        with launched([fill(word, values) for word in plan.command], plan.env, log) as process:
+            try:
+                status = process.wait(OFFLINE_TIMEOUT_S)
+            except subprocess.TimeoutExpired as error:
+                raise EveryflopError(f"The command ran past {OFFLINE_TIMEOUT_S:,} s.") from error
+        if status:
+            raise EveryflopError(f"The command exited with status {status}.")
+        return read_results(result).cases[0]
