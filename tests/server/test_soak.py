@@ -20,7 +20,9 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 def greedy(prompt):
-    return {"prompt": prompt, "temperature": 0, "max_tokens": 12, "ignore_eos": True}
+    # The long answers outgrow the room that they were admitted with.
+    max_tokens = 150 if prompt in PROMPTS[::8] else 12
+    return {"prompt": prompt, "temperature": 0, "max_tokens": max_tokens, "ignore_eos": True}
 
 
 async def one_request(session, rng, expected):
@@ -43,7 +45,15 @@ async def one_request(session, rng, expected):
     elif kind == "tool":
         path, body = "/v1/chat/completions", {"messages": messages, "tools": [TOOL], "tool_choice": TOOL}
     elif kind == "sampled":
-        body |= {"temperature": 1, "n": 2, "top_k": 9, "frequency_penalty": 1, "logprobs": 2, "echo": True}
+        body |= {
+            "temperature": 1,
+            "n": 2,
+            "top_k": 9,
+            "frequency_penalty": 1,
+            "logprobs": 2,
+            "echo": True,
+            "max_tokens": 12,
+        }
     body |= rng.choice(BAD) if kind == "bad" else {"stream": True} if kind == "stream" else {}
     async with session.post(path, json=body) as response:
         data = await response.read()
