@@ -332,7 +332,8 @@ def bench(
     for name in scene or ():
         require_known(name, shipped_scenes(), "scene", "--scene")
     rows = []
-    for name, path in [(name, path) for name in scene or shipped_scenes() for path in example_plans(name)]:
+    plans = [(name, path) for name in scene or shipped_scenes() for path in example_plans(name)]
+    for name, path in plans:
         if (row := benchmark(load_scene(name), path, Settings(rollouts, device=device))) is None:
             continue
         rows.append(row)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from time import monotonic
 
@@ -60,17 +60,11 @@ def _facing_down(position: Array, forward: Array) -> Pose:
     return Pose(position, np.column_stack([x, np.cross(-UP, x), -UP]))
 
 
-@dataclass
 class _Planner:
-    workspace: Workspace
-    deadline: float
-    tool_speed: float = field(init=False)
-    joint_speed: float = field(init=False)
-    base_speed: float = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.scene, self.robot = self.workspace.scene, self.workspace.robot
-        self.timeline = Timeline(self.workspace)
+    def __init__(self, workspace: Workspace, deadline: float) -> None:
+        self.workspace, self.deadline = workspace, deadline
+        self.scene, self.robot = workspace.scene, workspace.robot
+        self.timeline = Timeline(workspace)
         self.clearance = self.scene.rules.clearance
 
     def run(self, number: int, step: Step) -> None:
@@ -168,7 +162,8 @@ class _Planner:
         box = item.box(workspace.data.qpos)
         travel = np.append(step.to - box.centre[:2], 0)
         if (distance := np.linalg.norm(travel)) < 1e-3:
-            return timeline.wait(0)
+            timeline.wait(0)
+            return
         forward = travel / distance
         touch = (
             np.append(box.centre[:2], self._finger_height(box))
@@ -200,7 +195,6 @@ class _Planner:
         self._move(back)
         self._move(up)
         self._enter(Phase.FREE)
-        return None
 
     def _finger_height(self, box: Box) -> float:
         lowest = box.bottom + self.robot.gripper.tip + self.clearance + 0.001

@@ -163,10 +163,13 @@ class Scene:
 
     def _hash(self) -> str:
         """Over the compiled model, so that includes and meshes count and comments and folders do not."""
-        compiled = np.zeros(mujoco.mj_sizeModel(self.model), np.uint8)
-        mujoco.mj_saveModel(self.model, None, compiled)
-        meaning = msgspec.structs.replace(self.file, mjcf="", description="")
-        return digest([hashlib.sha256(compiled.data).hexdigest(), meaning])
+        compiled = hashlib.sha256(self.model.names)
+        for holder in (self.model, self.model.opt):
+            for name in dir(holder):
+                value = None if name.startswith("_") or "path" in name else getattr(holder, name)
+                if isinstance(value, np.ndarray | float) or (holder is self.model.opt and isinstance(value, int)):
+                    compiled.update(name.encode() + np.asarray(value).tobytes())
+        return digest([compiled.hexdigest(), msgspec.structs.replace(self.file, mjcf="", description="")])
 
 
 def support_of(name: str, boxes: dict[str, Box]) -> str | None:
