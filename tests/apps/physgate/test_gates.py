@@ -15,7 +15,7 @@ REJECTIONS = {
     "bad_forgot_to_pick": ("logic", "precondition", 1, "holding nothing"),
     "bad_keep_out": ("critic", "keep_out", 2, "operator"),
     "bad_payload": ("critic", "payload", 2, "4 kg"),
-    "bad_through_divider": ("kinematics", "collision", 1, "divider"),
+    "bad_through_divider": ("kinematics", "collision", 1, "red would hit divider"),
     "bad_too_wide": ("kinematics", "too_wide", 1, "0.100 m"),
     "bad_locked_cage": ("kinematics", "no_path", 1, "(3.6, 1.6)"),
     "bad_too_heavy": ("physics", "slipped", 1, "ingot"),

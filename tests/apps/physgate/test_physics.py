@@ -76,6 +76,19 @@ def test_physics_sees_a_collision_that_the_planner_was_not_told_of(examples):
     assert result.point[1] == pytest.approx(0.092, abs=0.01)
 
 
+def test_an_arm_that_sags_into_a_keep_out_zone_is_rejected(examples):
+    # The lifted cube clears the zone by 7 mm as planned, and soft servos let it hang lower.
+    zone = "[rules.keep_out.sensor]\nmin = [0.44, -0.02, 0.0]\nmax = [0.46, 0.0, 0.063]\n"
+    edit(examples / "tabletop.toml", "[rules.keep_out.operator]", zone + "[rules.keep_out.operator]")
+    lifted = judge(LIFT, load_scene(examples / "tabletop.toml"), 1).motion.trajectory.qpos[-1, :6]
+    swing = [*LIFT, suite.joints(lifted[0] + 0.15, *lifted[1:])]
+    assert judge(swing, load_scene(examples / "tabletop.toml"), 1).verdict.passed
+    edit(examples / "arm.xml", 'kp="4000" kv="150"', 'kp="300" kv="40"')
+    edit(examples / "tabletop.xml", 'mass="0.1"', 'mass="1"')
+    failure = judge(swing, load_scene(examples / "tabletop.toml"), 1).verdict.failure
+    assert (failure.gate, failure.message) == ("physics", "red enters the keep-out zone sensor")
+
+
 def test_a_ball_that_rolls_on_after_a_push_is_rejected(examples):
     edit(examples / "tabletop.xml", 'type="box" size="0.02 0.02 0.02"', 'type="sphere" size="0.02"')
     failure = judge([suite.push("red", 0.55, -0.08)], load_scene(examples / "tabletop.toml"), 1).verdict.failure

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from everyflop.core.errors import InputError
 
@@ -42,7 +43,7 @@ def parse_json(text: str, place: str) -> Any:
 
 
 def convert(value: Any, kind: type[Record], place: str) -> Record:
-    _check_values(value, place, "", 0)
+    value = _plain(value, place, "", 0)
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
@@ -54,7 +55,10 @@ def _at(place: str, field: str | None) -> str:
     return f"{place}, {field:.80}" if field else place
 
 
-def _check_values(value: Any, place: str, field: str, depth: int) -> None:
+def _plain(value: Any, place: str, field: str, depth: int) -> Any:
+    """The value with NumPy's numbers and arrays made Python's, once it is known to be finite, shallow and text."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if depth > MAX_DEPTH:
         raise InputError(f"{_at(place, field)}: nested more than {MAX_DEPTH} levels deep.")
     if isinstance(value, float) and not math.isfinite(value):
@@ -62,12 +66,14 @@ def _check_values(value: Any, place: str, field: str, depth: int) -> None:
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise InputError(f"{_at(place, ascii(field)[1:-1])}: the text holds half of a Unicode surrogate pair.")
     if isinstance(value, dict):
-        for key, item in value.items():
-            _check_values(key, place, field, depth)
-            _check_values(item, place, f"{field}.{key}" if field else str(key), depth + 1)
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            _check_values(item, place, f"{field}[{index}]", depth + 1)
+        prefix = f"{field}." if field else ""
+        return {
+            _plain(key, place, field, depth): _plain(item, place, f"{prefix}{key}", depth + 1)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_plain(item, place, f"{field}[{index}]", depth + 1) for index, item in enumerate(value)]
+    return value
 
 
 def require_known(name: str, known: Collection[str], kind: str, place: str) -> None:

@@ -254,13 +254,18 @@ class _Planner:
         """Configurations that take the tool in a straight line, without turning it."""
         origin = self.workspace.pose(start).position
         strides = max(1, int(np.ceil(np.linalg.norm(end.position - origin) / _LINE_STRIDE)))
-        path = [start]
+        path, tightest = [start], (np.inf, start)
         for position in np.linspace(origin, end.position, strides + 1)[1:]:
             configuration = self.workspace.reach(Pose(position, end.rotation), path[-1])
             if configuration is None or np.abs(configuration - path[-1]).max() > 0.25:
                 raise Rejection("unreachable", f"{point_text(position)} is out of the arm's reach")
-            self._require_clear(configuration)
             path.append(configuration)
+            # A near miss is often the start of a hit, which is the more useful thing to report.
+            if (room := self._room_at(configuration).distance) < tightest[0]:
+                tightest = room, configuration
+            if room <= 0:
+                break
+        self._require_clear(tightest[1])
         return path
 
     def _transit(self, goal: Array) -> list[Array]:

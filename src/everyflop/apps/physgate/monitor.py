@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from everyflop.apps.physgate.scene import Scene, SceneObject
+from everyflop.apps.physgate.scene import SceneObject
 from everyflop.apps.physgate.trajectory import Phase, Trajectory
+from everyflop.apps.physgate.workspace import SIGHT, Workspace
 from everyflop.apps.physgate.worlds import Chunk, Sensors
 
 TRACKING_RAD = 0.06
@@ -18,7 +19,7 @@ REST_SPEED = 0.01
 
 @dataclass(frozen=True)
 class Fault:
-    """`subject` is the object, joint or zone concerned."""
+    """`subject` is the object or joint concerned."""
 
     frame: int
     cause: str
@@ -45,8 +46,9 @@ def tilt_cosines(item: SceneObject, qpos: np.ndarray, planned: np.ndarray) -> np
 
 
 class Monitor:
-    def __init__(self, scene: Scene, trajectory: Trajectory, sensors: Sensors) -> None:
-        self.scene, self.trajectory, self.sensors = scene, trajectory, sensors
+    def __init__(self, workspace: Workspace, trajectory: Trajectory, sensors: Sensors) -> None:
+        self.workspace, self.scene = workspace, workspace.scene
+        self.trajectory, self.sensors = trajectory, sensors
 
     def first_faults(self, chunk: Chunk, first_frame: int) -> dict[int, Fault]:
         """By the world's row in the chunk. The chunk's first frame is the one after `first_frame`."""
@@ -86,15 +88,24 @@ class Monitor:
                 ("push_failed", name, pushed & (error > PUSH_SLACK)),
                 ("displaced", name, ~held & ~pushed & (error > 1)),
             ]
-            for zone_name, zone in scene.rules.keep_out.items():
-                start = centres(item, scene.start)
-                if not ((start > zone.min) & (start < zone.max)).all():
-                    inside = ((centre > zone.min) & (centre < zone.max)).all(axis=-1)
-                    checks.append(("keep_out", f"{name} enters the keep-out zone {zone_name}", inside))
         lag = np.abs(qpos[..., robot.qpos_index] - planned[:, robot.qpos_index])
         behind = lag > np.where(robot.slides, TRACKING_M, TRACKING_RAD)
         tracking = [("tracking", name, behind[..., index]) for index, name in enumerate(robot.joint_names)]
-        return [("collision", "", stray > 0), *tracking, *checks]
+        return [("collision", "", stray > 0), ("keep_out", "", self._in_zones(qpos, frames)), *tracking, *checks]
+
+    def handled(self, frame: int) -> SceneObject | None:
+        index = self.trajectory.handled[frame]
+        return list(self.scene.objects.values())[index] if index >= 0 else None
+
+    def _in_zones(self, qpos: np.ndarray, frames: slice) -> np.ndarray:
+        """Zones are not solid in the simulation, so each world is looked at wherever the plan passes close to one."""
+        inside, workspace = np.zeros(qpos.shape[:2], bool), self.workspace
+        for column, frame in enumerate(range(frames.start, frames.stop) if self.scene.rules.keep_out else ()):
+            workspace.watch_zones(self.handled(frame))
+            if workspace.nearest_in(self.trajectory.qpos[frame]).distance < SIGHT:
+                for row in np.flatnonzero(np.isfinite(qpos[:, column]).all(axis=1)):
+                    inside[row, column] = workspace.nearest_in(qpos[row, column]).distance < 0
+        return inside
 
     def still_moving(self, last_frames: np.ndarray) -> dict[int, Fault]:
         """Worlds, by row, in which an object has not come to rest. `last_frames` is qpos [worlds, frames, nq]."""

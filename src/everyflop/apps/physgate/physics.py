@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic, perf_counter
 
-import mujoco
 import numpy as np
 
 from everyflop.apps.physgate.geometry import Array
@@ -13,7 +12,7 @@ from everyflop.apps.physgate.logic import State, goal_conditions, unmet_goal
 from everyflop.apps.physgate.monitor import Fault, Monitor, centres
 from everyflop.apps.physgate.plan import Plan
 from everyflop.apps.physgate.simulate_cpu import CpuSimulator
-from everyflop.apps.physgate.trajectory import Phase, Trajectory
+from everyflop.apps.physgate.trajectory import Trajectory
 from everyflop.apps.physgate.verdict import Failure, Settings
 from everyflop.apps.physgate.workspace import Workspace
 from everyflop.apps.physgate.worlds import CHUNK_FRAMES, Simulator, Worlds, make_worlds
@@ -65,7 +64,7 @@ def run_rollouts(
             f"{count:,} rollouts of {trajectory.duration:.0f} s do not fit in memory. Ask for at most {most:,}."
         )
     worlds = make_worlds(scene, trajectory, workspace.resting_geoms, count, settings.seed)
-    simulator, monitor = _simulator(worlds, settings.device), Monitor(scene, trajectory, worlds.sensors)
+    simulator, monitor = _simulator(worlds, settings.device), Monitor(workspace, trajectory, worlds.sensors)
     # Compiling a GPU's kernels is not the plan's doing, so the clock starts here.
     deadline, started = monotonic() + seconds_left, perf_counter()
     history = np.empty((count, last + 1, scene.model.nq), np.float32)
@@ -98,7 +97,7 @@ def run_rollouts(
         return Rollouts(faults, None, history[world].copy(), None, steps, seconds)
     world = _typical(fatal or faults, trajectory)
     film = history[world, : ends[world] + 1].copy()
-    failure, point = _explain(faults[world], world, film, worlds, workspace, trajectory)
+    failure, point = _explain(faults[world], world, film, worlds, monitor)
     return Rollouts(faults, failure, film, point, steps, seconds)
 
 
@@ -109,7 +108,7 @@ def _diverged(faults: dict[int, Fault]) -> list[int]:
 def _final_faults(plan: Plan, monitor: Monitor, last_frames: np.ndarray, worlds: np.ndarray) -> dict[int, Fault]:
     scene, trajectory = monitor.scene, monitor.trajectory
     goal, faults = goal_conditions(plan, scene), monitor.still_moving(last_frames)
-    holding = list(scene.objects)[trajectory.handled[-1]] if trajectory.phase[-1] == Phase.CARRY else None
+    holding = item.name if (item := monitor.handled(-1)) else None
     for row, qpos in enumerate(last_frames[:, -1] if goal else ()):
         if row not in faults and (problem := unmet_goal(goal, State.observe(scene, qpos, holding), scene)):
             faults[row] = Fault(len(trajectory) - 1, "goal", problem)
@@ -126,9 +125,10 @@ def _typical(faults: dict[int, Fault], trajectory: Trajectory) -> int:
 
 
 def _explain(
-    fault: Fault, world: int, film: np.ndarray, worlds: Worlds, workspace: Workspace, trajectory: Trajectory
+    fault: Fault, world: int, film: np.ndarray, worlds: Worlds, monitor: Monitor
 ) -> tuple[Failure, Array | None]:
     """The fault in words, and the point in space to look at."""
+    workspace, trajectory = monitor.workspace, monitor.trajectory
     scene, name, qpos = workspace.scene, fault.subject, film[fault.frame]
     item = scene.objects.get(name) if fault.cause != "tracking" else None
     point = centres(item, qpos) if item else None
@@ -140,17 +140,18 @@ def _explain(
         "push_failed": f"{name} does not follow the push",
         "not_at_rest": f"{name} is still moving when the plan ends",
     }.get(fault.cause, name)
-    if fault.cause == "collision":
-        handled = list(scene.objects.values())[index] if (index := trajectory.handled[fault.frame]) >= 0 else None
-        workspace.held = None
-        workspace.data.qpos[:] = qpos
-        mujoco.mj_kinematics(workspace.model, workspace.data)
-        workspace.watch(handled, carried=item is not None)
-        nearest = workspace.nearest()
+    if fault.cause in ("collision", "keep_out"):
+        handled = monitor.handled(fault.frame)
+        if fault.cause == "collision":
+            workspace.watch(handled, carried=item is not None)
+        else:
+            workspace.watch_zones(handled)
+        nearest = workspace.nearest_in(qpos)
         if nearest.point is None:
             message = f"{name or 'the robot'} brushes against something"
         else:
-            message, point = "{} hits {}".format(*workspace.pair_names(nearest, item)), nearest.point
+            mover, other = workspace.pair_names(nearest, handled)
+            message, point = f"{mover} {'hits' if fault.cause == 'collision' else 'enters'} {other}", nearest.point
     elif item and fault.cause == "slipped":
         mass = item.mass * worlds.body_mass[world, item.body]
         friction = scene.grip_friction(item) * worlds.draws.friction[world]

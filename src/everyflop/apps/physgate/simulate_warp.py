@@ -6,7 +6,7 @@ import numpy as np
 import warp as wp
 
 from everyflop.apps.physgate.worlds import CHUNK_FRAMES, Chunk, Worlds
-from everyflop.core.errors import EveryflopError, InputError
+from everyflop.core.errors import InputError
 
 _VARIED_FIELDS = (
     "body_mass",
@@ -47,7 +47,7 @@ def _device(name: str) -> wp.Device:
         return wp.get_device("cpu")
     index, count = int(name.partition(":")[2] or 0), wp.get_cuda_device_count()
     if index >= count:
-        raise EveryflopError(f"There is no device {name}: Warp finds {count} CUDA devices. Use --device cpu.")
+        raise InputError(f"There is no device {name}: Warp finds {count} CUDA devices. Use --device cpu.")
     return wp.get_cuda_device(index)
 
 

@@ -128,6 +128,20 @@ class Workspace:
             self._watched[part] = self._watched[:, part] = self._tops() > floor
         self._watched[part, self.is_robot] = self._watched[self.is_robot, part] = self.kinds[self.is_robot] == "link"
 
+    def watch_zones(self, handled: SceneObject | None) -> None:
+        """Watch only the keep-out zones, against the robot and `handled`."""
+        movers = self.is_robot.copy()
+        if handled:
+            movers[self.object_part[handled.name]] = True
+        pairs = np.outer(movers, self.kinds == "zone")
+        self._watched = pairs | pairs.T
+
+    def nearest_in(self, qpos: Array) -> Nearest:
+        """In a whole state of the scene, such as a simulated one."""
+        self.data.qpos[:] = qpos
+        mujoco.mj_kinematics(self.model, self.data)
+        return self.nearest()
+
     def _tops(self) -> Array:
         tops = np.full(len(self.names), -np.inf)
         for geom, part in enumerate(self.part_of_geom):
