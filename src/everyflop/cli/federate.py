@@ -64,6 +64,8 @@ def _save(report: dict[str, Any], path: Path | None) -> None:
 def _print_run(report: dict[str, Any]) -> None:
     rounds = len(report["rounds"])
     stop = ", when the privacy budget ran out" if report["stopped"] == "budget" else ""
+    if classes := report["classes"]:
+        print(f"{len(classes)} classes: {', '.join(classes[:12])}{', ...' * (len(classes) > 12)}")
     accuracy = "" if report["final_accuracy"] is None else f"Accuracy {report['final_accuracy']:.2%} after "
     print(f"{accuracy}{rounds} round{'s' * (rounds != 1)}{stop}.")
     if report["initial_loss"] is not None and report["final_loss"] is not None:

@@ -73,6 +73,18 @@ def test_another_runs_checkpoint_is_refused_and_kept(config, tmp_path):
         run(config(), tmp_path)
 
 
+def test_an_edited_model_file_starts_a_new_run(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders = []
+    for activation in ("ReLU", "ReLU", "Tanh"):
+        layers = f"nn.Flatten(), nn.{activation}(), nn.Linear(16, classes)"
+        (tmp_path / "net.py").write_text(
+            f"from torch import nn\nbuild = lambda shape, classes: nn.Sequential({layers})"
+        )
+        folders.append(run(config(model="net.py:build", rounds=1))["folder"])
+    assert folders[0] == folders[1] != folders[2]
+
+
 def test_two_runs_cannot_share_a_folder(config, tmp_path):
     with sole_use_of(tmp_path), pytest.raises(InputError, match="Another run"):
         run(config(), tmp_path)

@@ -102,7 +102,7 @@ class Client:
         """Noise is keyed by the request, so the same noise never covers two different updates."""
         digest = hashlib.sha256(str(request.get("round", int)).encode())
         for name in sorted(request.tensors):
-            digest.update(request.vector(name, len(self.task.weights)).numpy())
+            digest.update(request.vector(name, len(self.task.weights)).numpy().data)
         return digest.hexdigest()
 
     def compute_update(self, request: Message, stream: SecretStream) -> Tensor:

@@ -134,6 +134,9 @@ class Config(_Table, frozen=True, kw_only=True):
         terms = {key: value for key, value in as_plain(self).items() if key not in local}
         if self.model and (self.model.startswith(("/", ".", "~")) or ":" in self.model):
             terms["model"] = Path(self.model).name
+            # An edited file is another model, and must not pick up the old one's results.
+            if (source := Path(self.model.rpartition(":")[0]).expanduser()).suffix == ".py" and source.is_file():
+                terms["model"] += f"@{digest(read_text(source))[:8]}"
         return terms
 
 

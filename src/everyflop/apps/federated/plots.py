@@ -71,7 +71,7 @@ def draw_leakage(rows: dict[str, Tensor], path: Path) -> None:
     figure = Figure(figsize=(2.4 + 0.8 * count, 0.85 * len(rows)), layout="constrained")
     for panels, (caption, images) in zip(figure.subplots(len(rows), count, squeeze=False), rows.items(), strict=True):
         for panel, image in zip(panels, images, strict=True):
-            panel.imshow(image[0], cmap="gray", vmin=0, vmax=1)
+            panel.imshow(image[0].numpy(), cmap="gray", vmin=0, vmax=1)
             panel.set(xticks=[], yticks=[])
         panels[0].set_ylabel(caption, rotation=0, ha="right", va="center", labelpad=10)
     _save(figure, path)

@@ -1,6 +1,7 @@
 """The loop over rounds, with its checkpoint and its report. It is the same in one process and across machines."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -105,11 +106,13 @@ def run_rounds(
 ) -> dict[str, Any]:
     config, task, history = coordinator.config, coordinator.task, coordinator.record.history
     if progress and history:
-        tqdm.write(f"Resuming after round {len(history)}.")
+        _tell(f"Resuming after round {len(history)}.")
     if not history and not task.local_names:
         coordinator.record.initial_loss = task.evaluate(coordinator.weights, test).loss
     failures = 0
-    bar = tqdm(total=max(config.rounds, len(history)), initial=len(history), unit="round", disable=not progress)
+    bar = tqdm(
+        total=max(config.rounds, len(history)), initial=len(history), unit="round", disable=None if progress else True
+    )
     with bar:
         while len(history) < config.rounds and not coordinator.budget_is_spent():
             report = coordinator.run_round()
@@ -121,7 +124,7 @@ def run_rounds(
             if checkpoint:
                 checkpoint.save()
             if progress:
-                _show(bar, report)
+                _show(bar, report, config.rounds)
             failures = failures + 1 if report.skipped or (report.dropped and not report.clients) else 0
             if failures == min(MAX_FAILED_ROUNDS, config.rounds):
                 causes = "".join(f" {name}: {reason}." for name, reason in list(report.dropped.items())[:3])
@@ -129,18 +132,26 @@ def run_rounds(
     return _report(coordinator)
 
 
-def _show(bar: tqdm, report: RoundReport) -> None:
+def _show(bar: tqdm, report: RoundReport, rounds: int) -> None:
     for name, reason in report.dropped.items():
-        bar.write(f"Round {report.round}: dropped {name}: {reason}.")
+        _tell(f"Round {report.round}: dropped {name}: {reason}.")
     if report.skipped:
-        bar.write(f"Round {report.round} changed nothing: {report.skipped}.")
+        _tell(f"Round {report.round} changed nothing: {report.skipped}.")
     figures = {name: getattr(report, name) for name in ("accuracy", "personal_accuracy", "loss", "epsilon")}
-    bar.set_postfix({name: f"{value:.3f}" for name, value in figures.items() if value is not None}, refresh=False)
+    summary = ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
+    bar.set_postfix_str(summary, refresh=False)
     bar.update()
+    # A log gets a line for each round in place of the bar.
+    if bar.disable:
+        _tell(f"Round {report.round}/{rounds}: {summary or 'done'}")
+
+
+def _tell(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)
 
 
 def _report(coordinator: Coordinator) -> dict[str, Any]:
-    config, history = coordinator.config, coordinator.record.history
+    config, task, history = coordinator.config, coordinator.task, coordinator.record.history
     last = history[-1]
     privacy = config.privacy and {"unit": config.privacy.unit, "epsilon": last.epsilon, "delta": config.privacy.delta}
     draws_noise = config.privacy or (config.defence and config.defence.kind == "selective")
@@ -153,6 +164,7 @@ def _report(coordinator: Coordinator) -> dict[str, Any]:
         "privacy": privacy,
         "seeded_noise": bool(draws_noise) and config.seed is not None,
         "stopped": "rounds" if len(history) >= config.rounds else "budget",
+        "classes": list(task.schema.classes) if isinstance(task, Classification) else None,
         "examples": {name: member.examples for name, member in sorted(coordinator.record.members.items())},
         "config": public_settings(config),
         "rounds": as_plain(history),

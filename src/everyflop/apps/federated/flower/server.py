@@ -88,7 +88,8 @@ def serve(
 
         history = coordinator.record.history
         if len(history) < config.rounds and not coordinator.budget_is_spent():
-            expected = max(history[-1].clients, config.fewest_updates) if history else config.clients
+            still_in = len(coordinator.record.members.keys() - history[-1].dropped) if history else config.clients
+            expected = max(still_in, config.fewest_updates)
             say(f"Waiting for {expected} clients on {access.host}:{listener.getsockname()[1]}.")
             _wait_for_clients(transport, expected, wait_s)
         report = run_rounds(coordinator, examples, checkpoint, progress=True)
