@@ -12,7 +12,7 @@ from everyflop.models.loader import Loader
 from everyflop.models.products import layer_products
 from everyflop.models.quantized.formats import SCHEMES
 from everyflop.quantize import folder
-from everyflop.quantize.calibration import Calibration
+from tests.quantize.moments import calibration_errors
 from tests.tiny import save_tiny_model
 
 TOKENS = list(range(20, 60))
@@ -97,22 +97,8 @@ def test_calibration_beats_plain_rounding_on_another_text(everyflop, source, tex
 
 
 def test_calibration_sees_the_inputs_that_transformers_gives_each_product(source):
-    windows, model, expected = [TOKENS, TOKENS[::-1]], load_in_transformers(source), {}
-    for name, module in model.named_modules():
-        if name.endswith("_proj"):
-            module.register_forward_pre_hook(
-                lambda _, given, name=name: expected.update({name: given[0].flatten(0, 1)})
-            )
-    with torch.no_grad():
-        model(torch.tensor(windows))
-    spec = read_spec(source)
-    calibration = Calibration(spec, SafetensorsCheckpoint(source, torch.device("cpu")), torch.float32, windows)
-    for index in range(2):
-        calibration.observe(index)
-        for product in layer_products(spec, index):
-            inputs = expected[product.parts[0][0]]
-            torch.testing.assert_close(calibration.take_moments(product), inputs.T @ inputs, rtol=1e-3, atol=2e-3)
-        calibration.advance()
+    errors = calibration_errors(source, [TOKENS, TOKENS[::-1]], "cpu", torch.float32)
+    assert len(errors) == 8 and max(errors) < 1e-5
 
 
 def test_a_large_model_is_written_in_shards(everyflop, source, tmp_path, monkeypatch):
@@ -136,6 +122,11 @@ def test_a_failure_leaves_nothing_behind(everyflop, source, tmp_path, monkeypatc
     monkeypatch.setattr(folder, "SHARD_BYTES", 1)
     assert name in everyflop("quantize", broken, tmp_path / "out", "--scheme", "fp8", status=1)
     assert list(tmp_path.iterdir()) == [broken]
+
+
+def test_a_mount_point_is_refused_before_the_work_starts(everyflop, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(tmp_path), "is_mount", lambda path: path == tmp_path.resolve())
+    assert "mount point" in everyflop("quantize", source, tmp_path, "--scheme", "fp8", status=2)
 
 
 def test_bad_arguments_are_refused(everyflop, source, tmp_path):

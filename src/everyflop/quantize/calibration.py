@@ -24,7 +24,7 @@ from everyflop.models.quantized.matrix import Matrix, fused_weight
 from everyflop.models.spec import ModelSpec
 from everyflop.quantize.windows import read_windows
 from everyflop.runner.buckets import Bucket
-from everyflop.runner.sizing import DEFAULT_PAGE_SIZE
+from everyflop.runner.sizing import GPU_PAGE_SIZE
 
 WINDOW_TOKENS = 1024
 
@@ -112,8 +112,8 @@ class Calibration(Loader):
 def _one_window(spec: ModelSpec, hidden: Tensor) -> tuple[Batch, KVCache]:
     """A step that computes a whole window, and a cache for it. Every window of every layer uses the same two."""
     length, chip = len(hidden), kernel_chip(hidden)
-    pages = -(-length // DEFAULT_PAGE_SIZE)
-    keys, values = hidden.new_zeros(2, pages, spec.kv_heads, DEFAULT_PAGE_SIZE, spec.head_dim)
+    pages = -(-length // GPU_PAGE_SIZE)
+    keys, values = hidden.new_zeros(2, pages, spec.kv_heads, GPU_PAGE_SIZE, spec.head_dim)
     zero, positions = np.zeros(1, np.int32), np.arange(length, dtype=np.int32)
     plan = StepPlan(
         slots=zero,
@@ -126,7 +126,7 @@ def _one_window(spec: ModelSpec, hidden: Tensor) -> tuple[Batch, KVCache]:
         cache_slots=positions,
         page_updates=np.empty((2, 0), np.int32),
     )
-    planner = tile_planner(chip, spec.heads, spec.kv_heads, spec.head_dim, hidden.dtype) if chip else None
+    planner = tile_planner(chip, spec.heads, spec.kv_heads, hidden.dtype) if chip else None
     bucket = Bucket(length, planner, torch.arange(pages, dtype=torch.int32, device=hidden.device)[None])
     bucket.fill(plan)
     return bucket.batch(plan), KVCache(keys, values)

@@ -25,6 +25,8 @@ _COMPANION_FILES = (
 def check_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists. Choose a new or empty folder.")
+    if folder.resolve().is_mount():
+        raise InputError(f"{folder} is a mount point, which cannot be replaced. Name a new folder inside it.")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from everyflop.engine.engine import Engine
 from everyflop.models.config import read_spec
 from everyflop.models.hub import resolve_model
 from everyflop.quantize.windows import read_windows
-from everyflop.runner.sizing import DEFAULT_PAGE_SIZE
+from everyflop.runner.sizing import GPU_PAGE_SIZE
 from everyflop.support.progress import track
 
 DEFAULT_CONTEXT = 2048
@@ -127,7 +127,8 @@ def _start(config: EngineConfig, context: int) -> Engine:
             max_model_len=context,
             max_num_seqs=1,
             max_num_batched_tokens=STEP_TOKENS,
-            num_gpu_blocks_override=math.ceil(context / DEFAULT_PAGE_SIZE) + 1,
+            block_size=GPU_PAGE_SIZE,
+            num_gpu_blocks_override=math.ceil(context / GPU_PAGE_SIZE) + 1,
             enable_prefix_caching=False,
             async_scheduling=False,
             enforce_eager=True,

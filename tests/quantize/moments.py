@@ -1,0 +1,29 @@
+"""Holds what calibration records against the inputs that transformers gives each product."""
+
+import torch
+
+from everyflop.models.checkpoint import SafetensorsCheckpoint
+from everyflop.models.config import read_spec
+from everyflop.models.products import layer_products
+from everyflop.quantize.calibration import Calibration
+
+
+def calibration_errors(folder, windows, device, dtype):
+    """The error of each product's moments, as a share of their size."""
+    from transformers import AutoModelForCausalLM
+
+    model, inputs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), {}
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_pre_hook(lambda _, given, name=name: inputs.update({name: given[0].flatten(0, 1)}))
+    with torch.no_grad():
+        model(torch.tensor(windows))
+    spec, errors = read_spec(folder), []
+    calibration = Calibration(spec, SafetensorsCheckpoint(folder, torch.device(device)), dtype, windows)
+    for index in range(len(spec.layers)):
+        calibration.observe(index)
+        for product in layer_products(spec, index):
+            expected = inputs[product.parts[0][0]].T @ inputs[product.parts[0][0]]
+            errors.append(float((calibration.take_moments(product).cpu() - expected).norm() / expected.norm()))
+        calibration.advance()
+    return errors
