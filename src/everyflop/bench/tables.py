@@ -114,7 +114,8 @@ def print_cases(cases: Sequence[Case]) -> None:
         runs_table(cases, with_labels=len(cases) > 1).print()
     sys.stdout.flush()
     for case, run in runs:
-        place = f"{case.label}, {run.load.describe()}: " if len(runs) > 1 else ""
+        label = f"{case.label}, " if len(cases) > 1 else ""
+        place = f"{label}{run.load.describe()}: " if len(runs) > 1 else ""
         for finding in run.warnings:
             print(f"warning: {place}{finding.message}", file=sys.stderr)
 

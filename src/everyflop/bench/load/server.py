@@ -62,7 +62,9 @@ class Server:
             response = connection.getresponse()
             return response.status, response.read(MAX_REPLY_BYTES).decode(errors="replace")
         except (OSError, HTTPException, UnicodeError) as error:
-            advice = "Does it speak TLS?" if isinstance(error, ssl.SSLError) else "Is the server up, and on that port?"
+            advice = "Is the server up, and on that port?"
+            if isinstance(error, ssl.SSLError):
+                advice = "It must speak TLS, with a certificate that this machine or SSL_CERT_FILE trusts."
             reason = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
             raise UnreachableError(f"Cannot reach {self.base_url}: {reason}. {advice}") from error
         finally:
