@@ -6,6 +6,9 @@ INPUTS := pyproject.toml $(wildcard requirements/*.txt)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 PROMPT ?= Explain in three sentences why a GPU is faster than a CPU at matrix products.
 
+# Packages are installed uncompiled, so their bytecode must be kept after the first import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup run lint test test-slow lock
 
 setup: .venv/.engine

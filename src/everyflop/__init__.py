@@ -10,6 +10,7 @@ _EXPORTS = {
     "LLM": "everyflop.engine.llm",
     "SamplingParams": "everyflop.core.sampling",
     "StructuredOutputsParams": "everyflop.core.sampling",
+    "LoRARequest": "everyflop.core.request",
     "RequestOutput": "everyflop.core.outputs",
     "CompletionOutput": "everyflop.core.outputs",
     "Logprob": "everyflop.core.outputs",

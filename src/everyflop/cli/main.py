@@ -33,6 +33,8 @@ COMMANDS = {
     "chat": Command("Chat with a model in the terminal.", "chat"),
     "serve": Command("Serve a model to OpenAI and Anthropic clients.", "serve"),
     "doctor": Command("Say what the device is, which kernels it gets, and what is missing.", "doctor"),
+    "quantize": Command("Write a quantised copy of a model.", "quantize"),
+    "perplexity": Command("Measure a model's quality on a text, or what quantising cost.", "perplexity"),
     "bench": Command("Measure engines, servers, kernels and links.", BENCH_COMMANDS),
     "plan": Command("Predict memory and speed from a config.json.", "plan"),
     "kernels": Command("Compile or validate the kernels for a chip.", "kernels"),

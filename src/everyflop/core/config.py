@@ -1,8 +1,10 @@
 """The engine's settings. Names follow vLLM's; a value of None is chosen from the model and the device."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from everyflop.core.errors import InputError
+from everyflop.core.speculation import SpeculationConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,6 +25,7 @@ _CHOICES = {
     "load_format": ("auto", "safetensors", "dummy"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
     "device": ("auto", "cuda", "cpu"),
+    "max_lora_rank": (1, 8, 16, 32, 64, 128, 256),
     "block_size": (None, 16, 32, 64, 128),
 }
 
@@ -46,6 +49,11 @@ class EngineConfig:
     async_scheduling: bool | None = None
     enforce_eager: bool = False
     seed: int | None = None
+    deterministic: bool = False
+    speculative_config: dict[str, Any] | None = None
+    enable_lora: bool = False
+    max_loras: int = 8
+    max_lora_rank: int = 16
     watermark_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -53,9 +61,11 @@ class EngineConfig:
             if getattr(self, name) not in choices:
                 listed = ", ".join(str(choice) for choice in choices if choice is not None)
                 raise InputError(f"{name} must be one of {listed}, not {getattr(self, name)!r}.")
-        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override"):
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override", "max_loras"):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise InputError(f"gpu_memory_utilization must be above 0 and up to 1, not {self.gpu_memory_utilization}.")
+        if self.speculative_config is not None:
+            SpeculationConfig.parse(self.speculative_config)

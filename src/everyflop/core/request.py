@@ -9,6 +9,15 @@ from everyflop.core.sampling import SamplingParams
 FinishReason = Literal["stop", "length", "error"]
 
 
+@dataclass(frozen=True)
+class LoRARequest:
+    """Names a PEFT adapter's folder, as in vLLM. Only the path decides which weights are used."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
+
+
 @dataclass(slots=True)
 class Request:
     """One sequence. The caller picks `id`, and turns `n` samples into `n` requests with their own `sample_index`.
@@ -23,6 +32,8 @@ class Request:
     sample_index: int = 0
     cache_salt: str | None = None
     grammar: str | None = None
+    # What `Engine.load_adapter` returned: a hash of the adapter's content.
+    adapter: str | None = None
 
 
 @dataclass(slots=True)
@@ -82,6 +93,9 @@ class EngineStats:
     preemptions: int = 0
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     # The least time that the steps so far could have taken on this device. Over wall time, it is the roofline share.
     roofline_seconds: float = 0.0
 

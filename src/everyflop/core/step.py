@@ -30,6 +30,8 @@ class StepPlan:
     cache_slots: Ints
     # Changes to the page table, as [2, n]: flat indices, then pages.
     page_updates: Ints
+    # For each sequence, its adapter's slot on the device or -1. None if no sequence has one.
+    adapter_slots: Ints | None = None
 
 
 class LogitEdits(NamedTuple):

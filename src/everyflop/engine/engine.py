@@ -1,9 +1,16 @@
 """The step loop. It sees token ids only."""
 
+import time
+from os import PathLike
+from pathlib import Path
+
 from everyflop.core.config import EngineConfig
 from everyflop.core.request import EngineStats, Request, StepOutput
+from everyflop.core.speculation import SpeculationConfig
+from everyflop.engine.adapters import AdapterLibrary
 from everyflop.engine.commit import Committer
 from everyflop.engine.sampling import Draws, SamplingState
+from everyflop.engine.speculation import Speculator
 from everyflop.engine.startup import start
 from everyflop.runner.sampler import PendingResult
 from everyflop.scheduler.scheduler import Limits, Scheduler
@@ -26,11 +33,17 @@ class Engine:
                 page_size=capacity.page_size,
                 prefix_caching=config.enable_prefix_caching,
                 rope_switch=self.cost.spec.rope.switch_length,
+                adapters=capacity.adapters,
             )
         )
         table = self._scheduler.table
         self._sampling = SamplingState(table, self.info, config.seed, config.watermark_key)
         self._committer = Committer(table, self._sampling, self.info.vocab_size, self.info.eos_token_ids)
+        self._adapters = AdapterLibrary(self.runner.decoder, config)
+        self._speculator = None
+        if config.speculative_config is not None:
+            settings = SpeculationConfig.parse(config.speculative_config)
+            self._speculator = Speculator(settings, self._scheduler, self._sampling, started.draft_runner)
         # On a CPU nothing runs while the host plans, so overlap would only delay each token.
         on_gpu = self.runner.device.type == "cuda"
         self._overlap = on_gpu if config.async_scheduling is None else config.async_scheduling
@@ -44,6 +57,7 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self.info.check(request)
+        self._adapters.check(request.adapter)
         self._scheduler.add(request)
         if request.grammar is not None:
             try:
@@ -51,11 +65,21 @@ class Engine:
             except BaseException:
                 self._scheduler.remove(request.id)
                 raise
+        self._adapters.hold(request.adapter)
 
     def abort(self, request_id: int) -> None:
         if (sequence := self._scheduler.sequences.get(request_id)) is not None:
             self._sampling.release(request_id, sequence.slot)
             self._scheduler.remove(request_id)
+            self._adapters.release(sequence.request.adapter)
+
+    def load_adapter(self, path: str | PathLike[str]) -> str:
+        """Read a PEFT adapter into host memory, and return its key for `Request.adapter`."""
+        return self._adapters.load(Path(path))
+
+    def unload_adapter(self, key: str) -> None:
+        """Undo one `load_adapter`. Requests that use it still finish."""
+        self._adapters.release(key)
 
     def step(self) -> StepOutput:
         """Launch a step, and return the tokens of the one before. Without overlap, return its own.
@@ -63,9 +87,17 @@ class Engine:
         The forward pass is queued before the last step is read: it finds that step's tokens on the device. The host
         then has the whole pass to read them, queue the sampling, and plan again.
         """
-        output = StepOutput()
-        plan = self._scheduler.schedule()
+        output, speculator, began = StepOutput(), self._speculator, time.perf_counter()
+        drafts = speculator.propose() if speculator else {}
+        if speculator and drafts and self._in_flight:
+            # Drafts must follow the newest token, so a step with drafts gives up the overlap.
+            self._collect(output)
+            drafts, began = speculator.propose(), time.perf_counter()
+        plan = self._scheduler.schedule(drafts)
         if plan is not None:
+            self._adapters.place(self._scheduler.adapters.take_placements())
+            if speculator:
+                speculator.prepare(plan)
             self.runner.forward(plan)
         self._collect(output)
         if plan is not None:
@@ -74,8 +106,10 @@ class Engine:
             work = self.cost.step(plan.first_positions, plan.counts, len(draws.plan.slots))
             self._roofline_seconds += work.seconds(self.ceilings)
             self._steps += 1
-            if not self._overlap:
+            if drafts or not self._overlap:
                 self._collect(output)
+            if speculator:
+                speculator.observe(plan, time.perf_counter() - began)
         return output
 
     def stats(self) -> EngineStats:
@@ -91,6 +125,7 @@ class Engine:
             prefix_query_tokens=scheduler.prefix_query_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             roofline_seconds=self._roofline_seconds,
+            **(self._speculator.counts if self._speculator else {}),
         )
 
     def reset_prefix_cache(self) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from numbers import Integral
 from os import PathLike, fspath
@@ -12,7 +12,7 @@ from typing import Any
 from everyflop.core.config import DEFAULT_MODEL, EngineConfig
 from everyflop.core.errors import ModelError, RequestError
 from everyflop.core.outputs import CompletionOutput, RequestOutput
-from everyflop.core.request import Request
+from everyflop.core.request import LoRARequest, Request
 from everyflop.core.sampling import SamplingParams
 from everyflop.engine.engine import Engine
 from everyflop.engine.generation import Generation, Job
@@ -57,6 +57,7 @@ class LLM:
             settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
         self.engine = Engine(EngineConfig(model=fspath(model), **settings))
         self._ids = itertools.count()
+        self._adapter_keys: dict[LoRARequest, str] = {}
         folder = Path(self.engine.info.model_folder if tokenizer is None else tokenizer)
         self._tokenizer_folder = folder if folder.is_dir() else resolve_model(str(folder), weights=False)
         wanted = tokenizer is not None or (not skip_tokenizer_init and (folder / "tokenizer.json").exists())
@@ -73,24 +74,14 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[RequestOutput]:
         """A prompt is text, `{"prompt": text}` or `{"prompt_token_ids": [...]}`. Results come in the same order."""
         listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        shared = sampling_params is None or isinstance(sampling_params, SamplingParams)
-        settings: Any = [sampling_params or SamplingParams()] * len(listed) if shared else sampling_params
-        if len(settings) != len(listed):
-            raise RequestError(
-                f"There are {len(listed)} prompts and {len(settings)} SamplingParams.", "sampling_params"
-            )
-        jobs = [self.prepare(prompt, params) for prompt, params in zip(listed, settings, strict=True)]
-        with self.generation() as generation, progress_bar("Generating", len(jobs), use_tqdm) as advance:
-            for job in jobs:
-                generation.add(job)
-            while generation:
-                for job in generation.step():
-                    if job.error:
-                        raise RequestError(job.error)
-                    advance(1)
+        settings = _one_each(sampling_params or SamplingParams(), len(listed), "sampling_params")
+        adapters = [self._adapter_key(lora) for lora in _one_each(lora_request, len(listed), "lora_request")]
+        jobs = [self.prepare(*arguments) for arguments in zip(listed, settings, adapters, strict=True)]
+        self._run(jobs, use_tqdm)
         return [job.result for job in jobs]
 
     def chat(
@@ -99,6 +90,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -112,15 +104,22 @@ class LLM:
         )
         options = tools, add_generation_prompt, continue_final_message
         prompts = [chat_prompt(tokenizer, each, *options, **(chat_template_kwargs or {})) for each in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def reset_prefix_cache(self) -> None:
         self.engine.reset_prefix_cache()
 
+    def stream(self, prompt: Prompt, params: SamplingParams, on_text: Callable[[str], object]) -> CompletionOutput:
+        """Write one answer, and hand each piece of its text to `on_text` as soon as it is certain."""
+        job = self.prepare(prompt, replace(params, n=1))
+        job.on_text = on_text
+        self._run([job], show_progress=False)
+        return job.result.outputs[0]
+
     def generation(self) -> Generation:
         return Generation(self.engine, self._tokenizer)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
+    def prepare(self, prompt: Prompt, params: SamplingParams, adapter: str | None = None) -> Job:
         """Check and tokenise a prompt, without starting it."""
         given = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(given, Mapping) or not given.keys() & {"prompt", "prompt_token_ids"}:
@@ -134,7 +133,7 @@ class LLM:
         if params.stop or params.structured_outputs:
             self.get_tokenizer()
         grammar = compile_grammar(params.structured_outputs) if params.structured_outputs else None
-        first = Request(next(self._ids), token_ids, params, 0, given.get("cache_salt"), grammar)
+        first = Request(next(self._ids), token_ids, params, 0, given.get("cache_salt"), grammar, adapter)
         self.engine.info.check(first)
         requests = [first]
         if params.n > 1:
@@ -143,6 +142,29 @@ class LLM:
             requests += [replace(first, id=next(self._ids), params=others, sample_index=i) for i in range(1, params.n)]
         outputs = [CompletionOutput(index, "", []) for index in range(params.n)]
         return Job(requests, RequestOutput(str(first.id), given.get("prompt"), token_ids, outputs), params.n)
+
+    def _run(self, jobs: list[Job], show_progress: bool) -> None:
+        with self.generation() as generation, progress_bar("Generating", len(jobs), show_progress) as advance:
+            for job in jobs:
+                generation.add(job)
+            while generation:
+                for job in generation.step():
+                    if job.error:
+                        raise RequestError(job.error)
+                    advance(1)
+
+    def _adapter_key(self, lora: LoRARequest | None) -> str | None:
+        if lora is not None and lora not in self._adapter_keys:
+            self._adapter_keys[lora] = self.engine.load_adapter(lora.lora_path)
+        return None if lora is None else self._adapter_keys[lora]
+
+
+def _one_each(value: Any, prompts: int, name: str) -> Sequence[Any]:
+    if not isinstance(value, Sequence):
+        return [value] * prompts
+    if len(value) != prompts:
+        raise RequestError(f"There are {prompts} prompts, and {name} has {len(value)} entries.", name)
+    return value
 
 
 def chat_prompt(tokenizer: Tokenizer, messages: Any, *options: Any, **template_kwargs: Any) -> Prompt:

@@ -1,6 +1,7 @@
 """From a configuration to a warm runner: fetch, load, size, compile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,11 +9,14 @@ import torch
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError
 from everyflop.core.request import EngineInfo
+from everyflop.engine.drafters import draft_model_folder
 from everyflop.hardware.ceilings import measure_ceilings
 from everyflop.hardware.chip import chip_of
 from everyflop.hardware.device import choose_device, device_name, memory_bytes
 from everyflop.hardware.roofline import Ceilings
+from everyflop.layers.repeatable import repeatable
 from everyflop.layers.weights import ScaledWeight
+from everyflop.models.adapters import with_adapter_banks
 from everyflop.models.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
 from everyflop.models.config import read_spec
 from everyflop.models.cost import ModelCost
@@ -34,6 +38,7 @@ class Started:
     info: EngineInfo
     cost: ModelCost
     ceilings: Ceilings
+    draft_runner: Runner | None
 
 
 def start(config: EngineConfig) -> Started:
@@ -50,18 +55,33 @@ def start(config: EngineConfig) -> Started:
         )
     check_weights_fit(weight_bytes(spec, quantization, dtype.itemsize), config, device)
     folder = resolve_model(config.model, config.revision, weights=not dummy)
+    draft_folder = draft_model_folder(config, spec, folder)
     graphs = device.type == "cuda" and not config.enforce_eager
     try:
         if (device, dtype) not in _measured:
             _measured[device, dtype] = measure_ceilings(device, dtype)
         free_before = memory_bytes(device)[0]
-        checkpoint = DummyCheckpoint(device) if dummy else SafetensorsCheckpoint(folder, device)
-        decoder = load_decoder(spec, checkpoint, dtype, max_length, quantization)
+        open_checkpoint = (
+            (lambda _: DummyCheckpoint(device)) if dummy else partial(SafetensorsCheckpoint, device=device)
+        )
+        decoder = load_decoder(spec, open_checkpoint(folder), dtype, max_length, quantization)
+        if config.enable_lora:
+            decoder = with_adapter_banks(decoder, config.max_loras, config.max_lora_rank)
+        draft = None
+        if draft_folder is not None:
+            draft = load_decoder(read_spec(draft_folder), open_checkpoint(draft_folder), dtype, max_length)
         torch.cuda.empty_cache()
-        capacity = plan_capacity(config, spec, device, dtype, free_before - memory_bytes(device)[0])
-        runner = Runner(decoder, capacity)
+        loaded_bytes = free_before - memory_bytes(device)[0]
+        capacity = plan_capacity(config, spec, device, dtype, loaded_bytes, draft.spec if draft else None)
+        runner = Runner(
+            decoder.map_linears(repeatable) if config.deterministic else decoder, capacity, config.deterministic
+        )
+        draft_runner = Runner(draft, replace(capacity, adapters=0)) if draft else None
+        if draft_runner:
+            draft_runner.last_tokens = runner.last_tokens
         if device.type == "cuda":
-            warm_up(runner, graphs)
+            for each in filter(None, (runner, draft_runner)):
+                warm_up(each, graphs)
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"{device_name(device)} ran out of memory while starting. Lower --gpu-memory-utilization or --max-num-seqs."
@@ -83,7 +103,7 @@ def start(config: EngineConfig) -> Started:
     # If any layer is 8-bit, all are counted at that rate: the roofline must stay a bound.
     eight_bit = any(isinstance(linear.weight, ScaledWeight) for linear in linears)
     cost = ModelCost(spec, sum(linear.weight.nbytes for linear in linears), capacity.kv_dtype.itemsize, eight_bit)
-    return Started(runner, info, cost, _measured[device, dtype])
+    return Started(runner, info, cost, _measured[device, dtype], draft_runner)
 
 
 def _end_tokens(spec: ModelSpec, folder: Path) -> tuple[int, ...]:

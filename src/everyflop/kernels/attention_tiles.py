@@ -34,33 +34,39 @@ class Sequences(NamedTuple):
 
 @dataclass(frozen=True)
 class TilePlanner:
-    """`group` query heads share a KV head. `spare_tiles` is how many short tiles splitting may add."""
+    """`group` query heads share a KV head. `spare_tiles` is how many short tiles splitting may add.
+
+    A `repeatable` plan has only short tiles and no splits, so each token's sums run in one order in any batch.
+    """
 
     group: int
     short_rows: int
     long_rows: int
     spare_tiles: int
+    repeatable: bool = False
 
     def capacity(self, tokens: int) -> tuple[int, int]:
         """The most short and long tiles that a step of `tokens` can have."""
+        if self.repeatable:
+            return tokens, 0
         long_sequences = tokens // (MAX_SHORT_QUERY + 1)
         long_tiles = long_sequences + tokens // (self.long_rows // self.group) if long_sequences else 0
         return tokens + min(self.spare_tiles, tokens * (MAX_SPLITS - 1)), long_tiles
 
-    def plan(self, sequences: Sequences, short_tiles: Ints, long_tiles: Ints) -> None:
-        """Fill both tables, longest context first so that the last blocks to run are brief. Unused rows become zero."""
+    def plan(self, sequences: Sequences, short_tiles: Ints, long_tiles: Ints) -> tuple[int, int]:
+        """Fill both tables, longest context first so that the last blocks to run are brief. Returns the rows used."""
         tiles = np.zeros((len(sequences.counts), TILE_FIELDS), np.int32)
         tiles[:, TABLE_ROW] = sequences.table_rows
         tiles[:, FIRST_TOKEN] = np.cumsum(sequences.counts) - sequences.counts
         tiles[:, TOKEN_COUNT] = sequences.counts
         tiles[:, FIRST_POSITION] = sequences.first_positions
         tiles[:, SPLITS] = 1
-        is_long = sequences.counts > MAX_SHORT_QUERY
-        _fill(short_tiles, self._split(_cut(tiles[~is_long], self.short_rows // self.group)))
-        _fill(long_tiles, _cut(tiles[is_long], self.long_rows // self.group))
+        is_long = (sequences.counts > MAX_SHORT_QUERY) & (not self.repeatable)
+        short = self._split(_cut(tiles[~is_long], self.short_rows // self.group))
+        return _fill(short_tiles, short), _fill(long_tiles, _cut(tiles[is_long], self.long_rows // self.group))
 
     def _split(self, tiles: Ints) -> Ints:
-        if len(tiles) == 0 or self.spare_tiles == 0:
+        if len(tiles) == 0 or self.repeatable:
             return tiles
         contexts = tiles[:, FIRST_POSITION] + tiles[:, TOKEN_COUNT]
         share = max(MIN_SPLIT_CONTEXT, -(-int(contexts.sum()) // self.spare_tiles))
@@ -87,6 +93,7 @@ def _cut(tiles: Ints, tokens: int) -> Ints:
     return tiles[np.argsort(-(tiles[:, FIRST_POSITION] + tiles[:, TOKEN_COUNT]), kind="stable")]
 
 
-def _fill(table: Ints, tiles: Ints) -> None:
+def _fill(table: Ints, tiles: Ints) -> int:
     table[: len(tiles)] = tiles
     table[len(tiles) :] = 0
+    return len(tiles)

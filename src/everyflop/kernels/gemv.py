@@ -8,7 +8,7 @@ from torch import Tensor
 
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.epilogue import Epilogue, finish_tile
-from everyflop.kernels.launch import await_inputs, launch, prefetch
+from everyflop.kernels.launch import await_inputs, launch
 from everyflop.kernels.norm import Norm
 
 
@@ -18,17 +18,23 @@ class GemvTile(NamedTuple):
     rows: int
     columns: int
     warps: int
-    prefetch: bool = False
 
 
-def choose_tile(k: int, weight_bytes: int) -> GemvTile:
-    columns = min(2048, triton.next_power_of_2(k))
-    return GemvTile(2 if weight_bytes > 1 else 4, columns, max(1, min(4, columns // 256)))
+def choose_tile(n: int, k: int, weight_bytes: int) -> GemvTile:
+    if n * k < 1 << 23:
+        columns = min(2048, triton.next_power_of_2(max(k, 8)))
+        return GemvTile(2, columns, max(1, min(4, columns // 256)))
+    # The compiler hoists the unrolled loads, so long rows need a tile whose registers still let enough blocks run.
+    if k > 8192:
+        return GemvTile(8, 2048, 8) if weight_bytes > 1 else GemvTile(4, 1024, 4)
+    return GemvTile(4, 1024 if weight_bytes > 1 or k <= 1024 else 2048, 4)
 
 
 @triton.jit
-def _load_columns(pointers: tl.tensor, columns: tl.tensor, K: tl.constexpr, policy: tl.constexpr) -> tl.tensor:
-    if K % columns.numel == 0:
+def _load_columns(
+    pointers: tl.tensor, columns: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr, policy: tl.constexpr
+) -> tl.tensor:
+    if K % COLUMNS == 0:
         return tl.load(pointers + columns, eviction_policy=policy)
     else:
         return tl.load(pointers + columns, mask=columns < K, other=0.0, eviction_policy=policy)
@@ -49,35 +55,30 @@ def _gemv_kernel(
     K: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     first_row = tl.program_id(0) * ROWS
     rows = tl.minimum(first_row + tl.arange(0, ROWS), N - 1).to(tl.int64)
-    row_starts = weight + rows[:, None, None] * K
-    # The last axis is one thread's vector, so summing over it crosses no threads.
-    columns = tl.arange(0, COLUMNS // 8)[None, :, None] * 8 + tl.arange(0, 8)[None, None, :]
+    row_starts = weight + rows[None, :, None] * K
+    # Tiles are [thread, row, vector]. In that order Triton lays weights and inputs out alike, and needs no shuffle.
+    columns = tl.arange(0, COLUMNS // 8)[:, None, None] * 8 + tl.arange(0, 8)[None, None, :]
 
     # Weights do not depend on the previous kernel: memory stays busy while that one drains.
-    tile = _load_columns(row_starts, columns, K, "evict_first")
-    if PREFETCH:
-        LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-        lines = tl.minimum(COLUMNS + tl.arange(0, 128) * LINE, K - 1)
-        prefetch(weight + rows[:, None] * K + lines[None, :])
+    tile = _load_columns(row_starts, columns, K, COLUMNS, "evict_first")
     await_inputs(PDL)
 
-    sums = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
-    squares = tl.zeros((1, COLUMNS // 8), tl.float32)
+    sums = tl.zeros((COLUMNS // 8, ROWS), tl.float32)
+    squares = tl.zeros((COLUMNS // 8, 1), tl.float32)
     for start in tl.static_range(0, K, COLUMNS):
         if start > 0:
-            tile = _load_columns(row_starts, start + columns, K, "evict_first")
-        values = _load_columns(x, start + columns, K, "").to(tl.float32)
+            tile = _load_columns(row_starts, start + columns, K, COLUMNS, "evict_first")
+        values = _load_columns(x, start + columns, K, COLUMNS, "").to(tl.float32)
         if norm_weight is not None:
             squares += tl.sum(values * values, 2)
-            values *= _load_columns(norm_weight, start + columns, K, "").to(tl.float32)
+            values *= _load_columns(norm_weight, start + columns, K, COLUMNS, "").to(tl.float32)
         sums += tl.sum(tile.to(tl.float32) * values, 2)
 
-    result = tl.sum(sums, 1)[None, :]
+    result = tl.sum(sums, 0)[None, :]
     if norm_weight is not None:
         result *= tl.rsqrt(tl.sum(squares) / K + eps)
     finish_tile(result, out, 0, first_row, 1, weight_scale, bias, N, GATED, ACCUMULATE)
@@ -94,14 +95,13 @@ def gemv(
 ) -> None:
     """`x` is [1, k] and `weight` [n, k]. An 8-bit weight has a scale a row, and `x` is not quantised."""
     n, k = weight.shape
-    tile = tile or choose_tile(k, weight.element_size())
+    tile = tile or choose_tile(n, k, weight.element_size())
     launch(
         _gemv_kernel,
         (triton.cdiv(n, tile.rows),),
         *(x, weight, weight_scale, *(norm or (None, 0.0)), *epilogue, n, k),
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        PREFETCH=tile.prefetch and chip.has_dependent_launch,
         PDL=chip.has_dependent_launch,
         num_warps=tile.warps,
     )

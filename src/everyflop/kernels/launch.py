@@ -53,7 +53,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
 
 
 @contextmanager
-def _intercepting(chip: Chip | None, intercept: Callable[..., None]) -> Iterator[None]:
+def intercepting(chip: Chip | None, intercept: Callable[..., None]) -> Iterator[None]:
+    """Hand each launch to `intercept` in place of running it, with tiles chosen for `chip` if one is given."""
     previous = _mode.chip, _mode.intercept
     _mode.chip, _mode.intercept = chip, intercept
     try:
@@ -71,6 +72,11 @@ def compiling_for(chip: Chip) -> Iterator[list[Any]]:
     seen: set[str] = set()
 
     def compile_offline(kernel: Any, args: tuple[Any, ...], meta: dict[str, Any]) -> None:
+        if not isinstance(kernel, triton.JITFunction):
+            # A CUDA C++ kernel compiles itself when asked for its binary.
+            if kernel not in compiled:
+                compiled.append(kernel)
+            return
         # Specialised as a real launch would be: alignment decides vector widths, pipelining and shared memory.
         meta = {"debug": False, "instrumentation_mode": "", **meta}
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
@@ -82,7 +88,7 @@ def compiling_for(chip: Chip) -> Iterator[list[Any]]:
             source = getattr(kernel, "ASTSource", ASTSource)(kernel, signature, constants, attributes)
             compiled.append(triton.compile(source, target=target, options=options.__dict__))
 
-    with _intercepting(chip, compile_offline):
+    with intercepting(chip, compile_offline):
         yield compiled
 
 
@@ -92,7 +98,7 @@ def compiling_ahead() -> Iterator[None]:
     with (
         ThreadPoolExecutor() as pool,
         triton.AsyncCompileMode(pool),
-        _intercepting(None, lambda kernel, args, meta: kernel.run(*args, grid=(1,), warmup=True, **meta)),
+        intercepting(None, lambda kernel, args, meta: kernel.run(*args, grid=(1,), warmup=True, **meta)),
     ):
         yield
 

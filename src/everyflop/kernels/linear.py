@@ -10,9 +10,13 @@ from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.gemv import gemv
 from everyflop.kernels.launch import kernel_chip
 from everyflop.kernels.norm import Norm, quantize_rows, quantize_rows_reference, rms_norm, rms_norm_reference
+from everyflop.kernels.packed_gemv import packed_gemv
+from everyflop.kernels.packed_product import packed_product, unpack
+from everyflop.kernels.packing import Packed, unpack_reference
 from everyflop.kernels.tiled_product import tiled_product
 
-MAX_TILED_TOKENS = 64
+MAX_TILED_TOKENS = 32
+MAX_PACKED_TOKENS = 64
 
 
 def write_reference(product: Tensor, epilogue: Epilogue) -> None:
@@ -39,7 +43,8 @@ def dense_linear(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogu
         return gemv(chip, x, weight, None, norm, epilogue)
     if norm:
         x = rms_norm(x, norm)
-    if len(x) <= MAX_TILED_TOKENS:
+    # Our kernels keep a gated product at every size: fusing the activation gains more than cuBLAS's tiles do.
+    if len(x) <= MAX_TILED_TOKENS * (2 if epilogue.gated else 1):
         tiled_product(chip, x, None, weight, None, epilogue)
     elif epilogue.gated and persistent.fits(chip, weight, epilogue):
         persistent.persistent_product(chip, x, None, weight, None, epilogue)
@@ -90,4 +95,19 @@ def scaled_linear(x: Tensor, weight: Tensor, scale: Tensor, norm: Norm | None, e
 
 def _is_large(chip: Chip, x: Tensor, weight: Tensor, epilogue: Epilogue) -> bool:
     fills_chip = len(x) * len(weight) >= chip.sm_count * 128 * 96
-    return len(x) > MAX_TILED_TOKENS and fills_chip and persistent.fits(chip, weight, epilogue)
+    return len(x) > 64 and fills_chip and persistent.fits(chip, weight, epilogue)
+
+
+def packed_linear(x: Tensor, packed: Packed, norm: Norm | None, epilogue: Epilogue) -> None:
+    """The same for a 4-bit matrix. `x` is not quantised."""
+    chip = kernel_chip(x)
+    if chip is None:
+        dense_linear_reference(x, unpack_reference(packed).to(x.dtype), norm, epilogue)
+    elif len(x) == 1:
+        packed_gemv(chip, x, packed, norm, epilogue)
+    elif len(x) <= MAX_PACKED_TOKENS:
+        packed_product(chip, rms_norm(x, norm) if norm else x, packed, epilogue)
+    else:
+        matrix = x.new_empty(packed.shape)
+        unpack(packed, matrix)
+        dense_linear(x, matrix, norm, epilogue)

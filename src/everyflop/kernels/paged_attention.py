@@ -12,7 +12,15 @@ from torch import Tensor
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.attention_tiles import BLOCKS_PER_SM, TILE_FIELDS, Sequences, TilePlanner
 from everyflop.kernels.kv_cache import KVCache
-from everyflop.kernels.launch import MAX_COUNTERS, arrival_counters, arrives_last, await_inputs, kernel_chip, launch
+from everyflop.kernels.launch import (
+    MAX_COUNTERS,
+    arrival_counters,
+    arrives_last,
+    await_inputs,
+    kernel_chip,
+    launch,
+    prefetch,
+)
 
 _TILE_FIELDS = tl.constexpr(TILE_FIELDS)
 _NOTHING = tl.constexpr(float("-inf"))
@@ -33,24 +41,39 @@ class AttentionPlan:
     page_table: Tensor
     short_tiles: Tensor
     long_tiles: Tensor
+    repeatable: bool = False
 
 
-def choose_tiles(chip: Chip, group: int, head_dim: int, query_bytes: int) -> tuple[AttentionTile, AttentionTile]:
-    """The short and the long tile. Each stage holds a block of keys and one of values."""
-    row_bytes = triton.next_power_of_2(head_dim) * query_bytes
-    fewest_rows = max(16, triton.next_power_of_2(group))
+def choose_tiles(
+    chip: Chip, queries: Tensor, cache: KVCache, repeatable: bool = False
+) -> tuple[AttentionTile, AttentionTile]:
+    """The short and the long tile. Page numbers take stages too: five keep two blocks of keys in flight."""
+    tokens, heads, head_dim = queries.shape
+    kv_heads = cache.keys.shape[1]
+    short_rows, long_rows = _tile_rows(heads // kv_heads, queries.dtype)
+    row_bytes = triton.next_power_of_2(head_dim) * queries.element_size()
     keys = max(16, min(64, 16_384 // row_bytes))
-    short = AttentionTile(fewest_rows, keys, 4, 3 if query_bytes == 2 else 2)
-    if query_bytes == 4:
-        return short, AttentionTile(max(fewest_rows, 32), min(keys, 32), 4, 1)
-    if chip.shared_memory_bytes >= (128 + 2 * 3 * 64) * row_bytes + 16_384:
-        return short, AttentionTile(128, 64, 8, 3)
-    return short, AttentionTile(max(fewest_rows, 64), min(keys, 32), 4, 2)
+    if queries.element_size() == 4:
+        return AttentionTile(short_rows, keys, 4, 2), AttentionTile(long_rows, min(keys, 32), 4, 1)
+    long = AttentionTile(long_rows, keys, 4, 3)
+    blocks_per_sm = 1 if repeatable else tokens * kv_heads / chip.sm_count
+    if blocks_per_sm < 0.5:
+        # Few blocks: latency is all that counts, so take the context in as few bites as possible.
+        return AttentionTile(short_rows, 2 * keys, 4, 3), long
+    if short_rows == 16 and head_dim <= 128 and blocks_per_sm > (1.5 if cache.keys.element_size() == 1 else 6):
+        # Many blocks: a lone warp needs no barriers, which matters most when FP8 must be widened too.
+        return AttentionTile(short_rows, 32, 1, 5), long
+    return AttentionTile(short_rows, keys, 4, 3), long
 
 
-def tile_planner(chip: Chip, heads: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> TilePlanner:
-    short, long = choose_tiles(chip, heads // kv_heads, head_dim, dtype.itemsize)
-    return TilePlanner(heads // kv_heads, short.rows, long.rows, triton.cdiv(BLOCKS_PER_SM * chip.sm_count, kv_heads))
+def _tile_rows(group: int, dtype: torch.dtype) -> tuple[int, int]:
+    fewest = max(16, triton.next_power_of_2(group))
+    return fewest, max(fewest, 32 if dtype.itemsize == 4 else 64)
+
+
+def tile_planner(chip: Chip, heads: int, kv_heads: int, dtype: torch.dtype) -> TilePlanner:
+    group = heads // kv_heads
+    return TilePlanner(group, *_tile_rows(group, dtype), triton.cdiv(BLOCKS_PER_SM * chip.sm_count, kv_heads))
 
 
 def plan_attention(sequences: Sequences, page_table: Tensor, queries: Tensor, cache: KVCache) -> AttentionPlan:
@@ -58,8 +81,8 @@ def plan_attention(sequences: Sequences, page_table: Tensor, queries: Tensor, ca
     chip = kernel_chip(queries)
     if chip is None:
         return AttentionPlan(sequences, page_table, page_table[:0], page_table[:0])
-    tokens, heads, head_dim = queries.shape
-    planner = tile_planner(chip, heads, cache.keys.shape[1], head_dim, queries.dtype)
+    tokens, heads, _ = queries.shape
+    planner = tile_planner(chip, heads, cache.keys.shape[1], queries.dtype)
     short, long = (torch.empty(count, TILE_FIELDS, dtype=torch.int32) for count in planner.capacity(tokens))
     planner.plan(sequences, short.numpy(), long.numpy())
     return AttentionPlan(sequences, page_table, short.to(queries.device), long.to(queries.device))
@@ -173,7 +196,7 @@ def _merge_splits(
             merged = merged * decay + part * weight
             total = total * decay + weight
             peak = new_peak
-    return merged / total
+    return merged / tl.where(live, total, 1.0)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -206,9 +229,10 @@ def _paged_attention_kernel(
     pages = page_table + tl.load(tile).to(tl.int64) * table_stride
     first_token, count, first_position = tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     split, splits = tl.load(tile + 4), tl.load(tile + 5)
-    # An empty tile waits too: this kernel's end is what tells the next one that all before it have ended.
-    await_inputs(PDL)
     if count == 0:
+        # One block must wait even so: this kernel's end is what tells the next one that all before it have ended.
+        if tl.program_id(0) == 0:
+            await_inputs(PDL)
         return
 
     rows = tl.arange(0, ROWS)
@@ -217,10 +241,6 @@ def _paged_attention_kernel(
     positions = first_position + tl.minimum(rows // GROUP, count - 1)
     heads = ((first_token + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
     offsets = heads[:, None] * HEAD_DIM + dims
-    query = tl.load(queries + offsets, mask=live & (dims < HEAD_DIM), other=0.0)
-    if keys.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
-        # FP8 widens to float16 in one instruction, and to bfloat16 in three.
-        query = query.to(tl.float16)
 
     begin = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
     start, end = begin // KEYS * KEYS, first_position + count
@@ -232,6 +252,19 @@ def _paged_attention_kernel(
     keys += kv_head * PAGE_SIZE * HEAD_DIM
     values += kv_head * PAGE_SIZE * HEAD_DIM
     STRIDE: tl.constexpr = KV_HEADS * PAGE_SIZE * HEAD_DIM
+    if PDL and KEYS == 128:
+        # With so few blocks memory latency is the whole cost, and it can pass while the QKV product ends.
+        ahead = tl.minimum(start + tl.arange(0, 256), first_position)
+        lines = tl.load(pages + ahead // PAGE_SIZE).to(tl.int64) * STRIDE + ahead % PAGE_SIZE * HEAD_DIM
+        for column in tl.static_range(0, HEAD_DIM, 1024 // keys.dtype.element_ty.primitive_bitwidth):
+            prefetch(keys + lines + column)
+            prefetch(values + lines + column)
+    await_inputs(PDL)
+
+    query = tl.load(queries + offsets, mask=live & (dims < HEAD_DIM), other=0.0)
+    if keys.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
+        # FP8 widens to float16 in one instruction, and to bfloat16 in three.
+        query = query.to(tl.float16)
     state = tl.zeros((ROWS, DIMS), tl.float32), tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
     inputs = query, positions, keys, values, pages
     if LONG and not WINDOW:
@@ -276,7 +309,7 @@ def paged_attention(
     _, kv_heads, page_size, head_dim = cache.keys.shape
     group = queries.shape[1] // kv_heads
     dims = max(16, triton.next_power_of_2(head_dim))
-    short, long = tiles or choose_tiles(chip, group, head_dim, queries.element_size())
+    short, long = tiles or choose_tiles(chip, queries, cache, plan.repeatable)
     out = torch.empty_like(queries)
 
     # Split tiles come first in the table, and splitting at most doubles the spare tiles.

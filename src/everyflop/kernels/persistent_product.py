@@ -20,9 +20,8 @@ class PersistentTile(NamedTuple):
     tokens: int = 128
     rows: int = 256
     warps: int = 8
-    stages: int = 3
+    stages: int = 4
     band: int = 8
-    flatten: bool = True
 
 
 def fits(chip: Chip, weight: Tensor, epilogue: Epilogue) -> bool:
@@ -38,7 +37,7 @@ def choose_tile(chip: Chip, m: int, n: int) -> PersistentTile:
         waves = triton.cdiv(triton.cdiv(m, tile.tokens) * triton.cdiv(n, tile.rows), chip.sm_count)
         return waves * tile.tokens * tile.rows * slowdown
 
-    candidates = ((PersistentTile(), 1.0), (PersistentTile(rows=128, stages=5), 1.2))
+    candidates = ((PersistentTile(), 1.0), (PersistentTile(rows=128, stages=5), 1.12))
     return min(candidates, key=lambda candidate: cost(*candidate))[0]
 
 
@@ -70,7 +69,6 @@ def _persistent_product_kernel(
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
     BLOCKS: tl.constexpr,
-    FLATTEN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     ROW_TILES: tl.constexpr = (N + ROWS - 1) // ROWS
@@ -78,7 +76,7 @@ def _persistent_product_kernel(
     await_inputs(PDL)
     # The epilogue counts tiles on its own, so that the pipeliner can load the next tile while it runs.
     finished = tl.program_id(0) - BLOCKS
-    for index in tl.range(tl.program_id(0), token_tiles * ROW_TILES, BLOCKS, flatten=FLATTEN):
+    for index in tl.range(tl.program_id(0), token_tiles * ROW_TILES, BLOCKS, flatten=True):
         token_tile, row_tile = _tile_origin(index, token_tiles, ROW_TILES, BAND)
         sums = tl.zeros((TOKENS, ROWS), tl.int32 if x.dtype == tl.int8 else tl.float32)
         for step in range((K + DEPTH - 1) // DEPTH):
@@ -128,7 +126,6 @@ def persistent_product(
         DEPTH=depth,
         BAND=tile.band,
         BLOCKS=chip.sm_count,
-        FLATTEN=tile.flatten,
         PDL=chip.has_dependent_launch,
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -111,7 +111,19 @@ def sample(
     blocks, pdl = triton.cdiv(vocabulary, BLOCK), chip.has_dependent_launch
     best = logits.new_empty(rows, blocks), slots.new_empty(rows, blocks)
     tokens = slots.new_empty(rows)
-    launch(_block_winners_kernel, (rows, blocks), logits, temperatures, keys, floors, *best, vocabulary, BLOCK, PDL=pdl)
+    launch(
+        _block_winners_kernel,
+        (rows, blocks),
+        logits,
+        temperatures,
+        keys,
+        floors,
+        *best,
+        vocabulary,
+        BLOCK,
+        PDL=pdl,
+        num_warps=8,
+    )
     padded = triton.next_power_of_2(blocks)
     launch(_row_winner_kernel, (rows,), *best, tokens, slots, last_tokens, blocks, padded, PDL=pdl, num_warps=1)
     return tokens

@@ -23,20 +23,21 @@ class ProductTile(NamedTuple):
     splits: int = 1
     warps: int = 4
     stages: int = 4
-    prefetch: bool = True
 
 
 def choose_tile(chip: Chip, m: int, n: int, k: int, operand_bytes: int, group: int | None = None) -> ProductTile:
     tokens = min(max(triton.next_power_of_2(m), 16), 128)
-    rows = 64 if tokens <= 64 else 128
-    depth = group or min((256 if tokens <= 64 else 128) // operand_bytes, max(32, triton.next_power_of_2(k)))
+    rows = 128 if tokens > 32 and triton.cdiv(m, tokens) * triton.cdiv(n, 128) >= chip.sm_count else 64
+    depth_bytes = 256 if (tokens + rows) * 256 * 4 <= chip.shared_memory_bytes and rows == 64 else 128
+    depth = group or min(depth_bytes // operand_bytes, max(32, triton.next_power_of_2(k)))
     tiles = triton.cdiv(m, tokens) * triton.cdiv(n, rows)
+    # Adding the parts costs more as tiles grow, so only narrow ones are split past one block an SM.
+    most_blocks = chip.sm_count * (1.5 if tokens <= 32 else 1)
     splits = 1
-    while tiles * splits * 2 <= chip.sm_count and k >= 16 * depth * splits:
+    while tiles * splits * 2 <= most_blocks and k >= 16 * depth * splits:
         splits *= 2
-    stage_bytes = (tokens + rows) * depth * operand_bytes
-    stages = min(5, chip.shared_memory_bytes // stage_bytes)
-    return ProductTile(tokens, rows, depth, splits, 4 if tokens <= 64 else 8, stages)
+    stages = min(4, chip.shared_memory_bytes // ((tokens + rows) * depth * operand_bytes))
+    return ProductTile(tokens, rows, depth, splits, rows // 16, stages)
 
 
 @triton.jit
@@ -79,7 +80,6 @@ def _tiled_product_kernel(
     DEPTH: tl.constexpr,
     SPLITS: tl.constexpr,
     GROUPED: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = (K + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
@@ -89,7 +89,7 @@ def _tiled_product_kernel(
     first_step = tl.program_id(1) * STEPS
     tokens = tl.minimum(first_token + tl.arange(0, TOKENS), m - 1).to(tl.int64)
     rows = tl.minimum(first_row + tl.arange(0, ROWS), N - 1).to(tl.int64)
-    if PREFETCH:
+    if PDL:
         LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
         lines = tl.minimum(first_step * DEPTH + tl.arange(0, 8) * LINE, K - 1)
         prefetch(weight + rows[:, None] * K + lines[None, :])
@@ -150,7 +150,6 @@ def tiled_product(
         DEPTH=tile.depth,
         SPLITS=tile.splits,
         GROUPED=grouped,
-        PREFETCH=tile.prefetch and chip.has_dependent_launch,
         PDL=chip.has_dependent_launch,
         num_warps=tile.warps,
         num_stages=tile.stages,

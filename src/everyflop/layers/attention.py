@@ -29,7 +29,7 @@ class Attention:
         return self.qkv, self.output
 
     def add_to(self, residual: Tensor, batch: Batch, cache: KVCache) -> None:
-        qkv = self.qkv(residual, self.norm)
+        qkv = self.qkv(residual, self.norm, adapter_tiles=batch.adapter_tiles)
         queries = rope_append(qkv, cache, batch.cache_slots, self.rotations, batch.rotation_rows, self.head_norms)
         attended = paged_attention(queries, cache, batch.attention, self.scale, self.window)
-        self.output.add_to(residual, attended.flatten(1))
+        self.output.add_to(residual, attended.flatten(1), batch.adapter_tiles)

@@ -15,3 +15,5 @@ class Batch:
     rotation_rows: Tensor
     cache_slots: Tensor
     attention: AttentionPlan
+    # None takes the fused path, which has no adapters.
+    adapter_tiles: Tensor | None = None

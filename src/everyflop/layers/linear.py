@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from everyflop.kernels.activation import swiglu
 from everyflop.kernels.epilogue import Epilogue
-from everyflop.kernels.norm import Norm
+from everyflop.kernels.lora import AdapterBank, add_adapters
+from everyflop.kernels.norm import Norm, rms_norm
 from everyflop.layers.weights import Weight
 
 
@@ -17,11 +19,25 @@ class Linear:
     weight: Weight
     bias: Tensor | None = None
     gated: bool = False
+    adapters: AdapterBank | None = None
 
-    def __call__(self, x: Tensor, norm: Norm | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, norm: Norm | None = None, dtype: torch.dtype | None = None, adapter_tiles: Tensor | None = None
+    ) -> Tensor:
         out = x.new_empty(len(x), self.weight.rows // (2 if self.gated else 1), dtype=dtype)
-        self.weight.multiply(x, norm, Epilogue(out, self.bias, self.gated))
+        if adapter_tiles is None or self.adapters is None:
+            self.weight.multiply(x, norm, Epilogue(out, self.bias, self.gated))
+            return out
+        # The adapters need the normalised input, and add to the product before it is gated.
+        x = rms_norm(x, norm) if norm else x
+        product = x.new_empty(len(x), self.weight.rows) if self.gated else out
+        self.weight.multiply(x, None, Epilogue(product, self.bias))
+        add_adapters(product, x, self.adapters, adapter_tiles)
+        if self.gated:
+            swiglu(product, out)
         return out
 
-    def add_to(self, residual: Tensor, x: Tensor) -> None:
+    def add_to(self, residual: Tensor, x: Tensor, adapter_tiles: Tensor | None = None) -> None:
         self.weight.multiply(x, None, Epilogue(residual, self.bias, accumulate=True))
+        if adapter_tiles is not None and self.adapters is not None:
+            add_adapters(residual, x, self.adapters, adapter_tiles)

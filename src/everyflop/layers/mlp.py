@@ -18,5 +18,5 @@ class GatedMlp:
     def linears(self) -> tuple[Linear, ...]:
         return self.gate_up, self.down
 
-    def add_to(self, residual: Tensor) -> None:
-        self.down.add_to(residual, self.gate_up(residual, self.norm))
+    def add_to(self, residual: Tensor, adapter_tiles: Tensor | None = None) -> None:
+        self.down.add_to(residual, self.gate_up(residual, self.norm, adapter_tiles=adapter_tiles), adapter_tiles)

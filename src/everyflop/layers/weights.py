@@ -1,13 +1,16 @@
 """The forms that a matrix takes in device memory."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Hashable
+from dataclasses import dataclass, is_dataclass
+from typing import Literal, Protocol
 
+import torch
 from torch import Tensor
 
 from everyflop.kernels.epilogue import Epilogue
-from everyflop.kernels.linear import dense_linear, scaled_linear
-from everyflop.kernels.norm import Norm
+from everyflop.kernels.linear import dense_linear, packed_linear, scaled_linear, write_reference
+from everyflop.kernels.norm import Norm, rms_norm
+from everyflop.kernels.packing import Packed, pack
 
 
 class Weight(Protocol):
@@ -53,3 +56,68 @@ class ScaledWeight:
 
     def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
         scaled_linear(x, self.values, self.scale, norm, epilogue)
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """A 4-bit matrix. With `column_order`, its column i multiplies input column `column_order[i]`."""
+
+    packed: Packed
+    column_order: Tensor | None = None
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Tensor,
+        kind: Literal["int4", "fp4"],
+        scale: Tensor,
+        zeros: Tensor | None = None,
+        row_scale: Tensor | None = None,
+        column_order: Tensor | None = None,
+    ) -> "PackedWeight":
+        """`codes` is uint8 [n, k], with n a multiple of 4. Each of the [n, groups] scales covers 8 columns or more."""
+        return cls(pack(codes, kind == "fp4", scale, zeros, row_scale), column_order)
+
+    @property
+    def rows(self) -> int:
+        return self.packed.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.packed if isinstance(part, Tensor))
+
+    def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
+        if self.column_order is not None:
+            x, norm = (rms_norm(x, norm) if norm else x).index_select(1, self.column_order), None
+        packed_linear(x, self.packed, norm, epilogue)
+
+
+@dataclass(frozen=True)
+class StackedWeight:
+    """Parts of one layer that cannot share a form. Each is a product of its own, and the epilogue is not fused."""
+
+    parts: tuple[Weight, ...]
+    interleave: bool
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
+        products = [x.new_empty(len(x), part.rows) for part in self.parts]
+        for part, product in zip(self.parts, products, strict=True):
+            part.multiply(x, norm, Epilogue(product))
+        write_reference(torch.stack(products, 2).flatten(1) if self.interleave else torch.cat(products, 1), epilogue)
+
+
+def kind_of(value: object) -> Hashable:
+    """Equal for two weights exactly when they launch the same kernels."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape
+    if is_dataclass(value):
+        return kind_of(tuple(vars(value).values()))
+    return tuple(map(kind_of, value)) if isinstance(value, tuple) else repr(value)

@@ -1,7 +1,7 @@
 """The one decoder that every family runs on."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from everyflop.layers.attention import Attention
 from everyflop.layers.batch import Batch
 from everyflop.layers.linear import Linear
 from everyflop.layers.mlp import GatedMlp
+from everyflop.layers.weights import kind_of
 from everyflop.models.spec import ModelSpec
 
 
@@ -25,10 +26,13 @@ class Layer(NamedTuple):
     def linears(self) -> tuple[Linear, ...]:
         return *self.attention.linears, *self.mlp.linears
 
+    def with_linears(self, qkv: Linear, output: Linear, gate_up: Linear, down: Linear) -> "Layer":
+        return Layer(replace(self.attention, qkv=qkv, output=output), replace(self.mlp, gate_up=gate_up, down=down))
+
     @property
     def kind(self) -> Hashable:
         """Layers of one kind launch the same kernels."""
-        return self.attention.window, self.attention.rotations is None, *(type(part.weight) for part in self.linears)
+        return self.attention.window, self.attention.rotations is None, kind_of(self.linears)
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,11 @@ class Decoder:
         embed(batch.token_ids, last_tokens, self.embedding, residual)
         for layer, cache in zip(self.layers, caches, strict=True):
             layer.attention.add_to(residual, batch, cache)
-            layer.mlp.add_to(residual)
+            layer.mlp.add_to(residual, batch.adapter_tiles)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, self.final_norm, torch.float32)
+
+    def map_linears(self, change: Callable[[Linear], Linear]) -> "Decoder":
+        layers = tuple(layer.with_linears(*map(change, layer.linears)) for layer in self.layers)
+        return replace(self, layers=layers, head=change(self.head))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from everyflop.core.step import StepPlan
 from everyflop.kernels.attention_tiles import TILE_FIELDS, Sequences, TilePlanner
+from everyflop.kernels.lora import ADAPTER_TILE_FIELDS, adapter_tile_capacity, fill_adapter_tiles
 from everyflop.kernels.paged_attention import AttentionPlan
 from everyflop.layers.batch import Batch
 from everyflop.runner.transfer import aligned_offsets, staging_words
@@ -23,37 +24,52 @@ def bucket_sizes(max_tokens: int) -> list[int]:
 class Bucket:
     """A step's metadata is one run of words, so it reaches the device in one copy."""
 
-    def __init__(self, size: int, planner: TilePlanner | None, page_table: Tensor) -> None:
+    def __init__(self, size: int, planner: TilePlanner | None, page_table: Tensor, adapters: int = 0) -> None:
         self.size = size
-        self.graph: torch.cuda.CUDAGraph | None = None
+        # One graph for steps with adapters (True), and one for steps without.
+        self.graphs: dict[bool, torch.cuda.CUDAGraph] = {}
         self._planner = planner
         self._page_table = page_table
         short_tiles, long_tiles = planner.capacity(size) if planner else (0, 0)
+        self._used_tiles = short_tiles, long_tiles
         sizes = [size, size, size, short_tiles * TILE_FIELDS, long_tiles * TILE_FIELDS]
+        sizes.append(adapter_tile_capacity(size, adapters) * ADAPTER_TILE_FIELDS)
         offsets = aligned_offsets(sizes)
         self._spans = [slice(offset, offset + words) for offset, words in zip(offsets, sizes, strict=False)]
         self._words = page_table.new_zeros(offsets[-1])
-        self._words[self._spans[2]] = -1
+        self._words[self._spans[2]] = self._words[self._spans[5]] = -1
 
     def fill(self, plan: StepPlan) -> None:
         """Every word is rewritten, so nothing of an earlier plan survives in the padding."""
         staging = staging_words(len(self._words), self._words.device)
         host = staging.numpy()
-        tokens, rotation_rows, cache_slots, *tiles = (host[span] for span in self._spans)
+        tokens, rotation_rows, cache_slots, *tiles, adapter_tiles = (host[span] for span in self._spans)
         count = len(plan.token_ids)
         tokens[:count], tokens[count:] = plan.token_ids, 0
         rotation_rows[:count], rotation_rows[count:] = plan.rotation_rows, 0
         cache_slots[:count], cache_slots[count:] = plan.cache_slots, -1
         if self._planner:
-            self._planner.plan(_sequences(plan), *(table.reshape(-1, TILE_FIELDS) for table in tiles))
+            self._used_tiles = self._planner.plan(
+                _sequences(plan), *(table.reshape(-1, TILE_FIELDS) for table in tiles)
+            )
+        adapter_tiles[:] = -1
+        if plan.adapter_slots is not None:
+            fill_adapter_tiles(
+                np.repeat(plan.adapter_slots, plan.counts), adapter_tiles.reshape(-1, ADAPTER_TILE_FIELDS)
+            )
         self._words.copy_(staging, non_blocking=True)
 
-    def batch(self, plan: StepPlan | None = None) -> Batch:
-        """Views of the buffers. Only the torch reference needs `plan`."""
-        tokens, rotation_rows, cache_slots, short_tiles, long_tiles = (self._words[span] for span in self._spans)
+    def batch(self, plan: StepPlan | None = None, adapted: bool = False) -> Batch:
+        """Views of the buffers. Without `plan`, as for a graph, every tile that there can be gets a block."""
+        tokens, rotation_rows, cache_slots, short_tiles, long_tiles, adapters = (
+            self._words[span] for span in self._spans
+        )
         sequences = _sequences(plan) if plan else Sequences(*np.empty((3, 0), np.int32))
-        tiles = short_tiles.view(-1, TILE_FIELDS), long_tiles.view(-1, TILE_FIELDS)
-        return Batch(tokens, rotation_rows, cache_slots, AttentionPlan(sequences, self._page_table, *tiles))
+        short, long = self._used_tiles if plan else (None, None)
+        tiles = short_tiles.view(-1, TILE_FIELDS)[:short], long_tiles.view(-1, TILE_FIELDS)[:long]
+        attention = AttentionPlan(sequences, self._page_table, *tiles, bool(self._planner and self._planner.repeatable))
+        adapter_tiles = adapters.view(-1, ADAPTER_TILE_FIELDS) if adapted else None
+        return Batch(tokens, rotation_rows, cache_slots, attention, adapter_tiles)
 
 
 def _sequences(plan: StepPlan) -> Sequences:

@@ -1,6 +1,7 @@
 """Owns what lives on the device between steps, and runs each step's forward pass."""
 
 from bisect import bisect_left
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,10 +18,12 @@ from everyflop.runner.transfer import upload
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, capacity: Capacity) -> None:
+    def __init__(self, decoder: Decoder, capacity: Capacity, repeatable: bool = False) -> None:
         spec, like = decoder.spec, decoder.embedding
         self.decoder = decoder
         self.capacity = capacity
+        # Whether a step takes the path with adapters. The two round differently, so a repeatable run keeps to one.
+        self.paths = (False,) if not capacity.adapters else (True,) if repeatable else (False, True)
         shape = (capacity.pages, spec.kv_heads, capacity.page_size, spec.head_dim)
         self.caches = []
         for layer in decoder.layers:
@@ -37,8 +40,8 @@ class Runner:
         # The torch references take any size, so they get no buckets and no padding.
         self.buckets: list[Bucket] = []
         if chip is not None:
-            planner = tile_planner(chip, spec.heads, spec.kv_heads, spec.head_dim, like.dtype)
-            self.buckets = [Bucket(size, planner, self.page_table) for size in self._sizes]
+            planner = replace(tile_planner(chip, spec.heads, spec.kv_heads, like.dtype), repeatable=repeatable)
+            self.buckets = [Bucket(size, planner, self.page_table, capacity.adapters) for size in self._sizes]
 
     @property
     def device(self) -> torch.device:
@@ -50,12 +53,16 @@ class Runner:
             indices, pages = upload(self.device, *plan.page_updates)
             self.page_table.view(-1).scatter_(0, indices.long(), pages)
         count = len(plan.token_ids)
-        bucket = self.buckets[bisect_left(self._sizes, count)] if self.buckets else Bucket(count, None, self.page_table)
-        bucket.fill(plan)
-        if bucket.graph is not None:
-            bucket.graph.replay()
+        if self.buckets:
+            bucket = self.buckets[bisect_left(self._sizes, count)]
         else:
-            self.decoder.forward(bucket.batch(plan), self.caches, self.last_tokens, self.residual(bucket))
+            bucket = Bucket(count, None, self.page_table, self.capacity.adapters)
+        bucket.fill(plan)
+        adapted = self.paths[0 if plan.adapter_slots is None else -1]
+        if adapted in bucket.graphs:
+            bucket.graphs[adapted].replay()
+        else:
+            self.decoder.forward(bucket.batch(plan, adapted), self.caches, self.last_tokens, self.residual(bucket))
 
     @torch.inference_mode()
     def sample(self, plan: SamplePlan) -> PendingResult:

@@ -9,6 +9,7 @@ from torch import Tensor
 from everyflop.core.step import LogprobTable, SamplePlan, ScoreRequest, StepResult
 from everyflop.kernels.logit_edits import edit_logits, mask_logits
 from everyflop.kernels.sampling import sample
+from everyflop.kernels.top_k import top_k
 from everyflop.kernels.truncation import truncation_floors
 from everyflop.models.decoder import Decoder
 from everyflop.runner.transfer import download, upload
@@ -76,7 +77,7 @@ def _score(logits: Tensor, targets: Tensor, top_count: int) -> list[Tensor]:
     logprobs = logits.log_softmax(-1)
     chosen = logprobs.gather(1, targets.long()[:, None])
     ranks = (logprobs > chosen).sum(-1) + 1
-    top_logprobs, top_ids = logprobs.topk(min(top_count, logits.shape[1]))
+    top_logprobs, top_ids = top_k(logprobs, min(max(top_count, 1), logits.shape[1]))
     return [download(column) for column in (chosen[:, 0], ranks, top_ids, top_logprobs)]
 
 

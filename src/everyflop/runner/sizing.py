@@ -18,7 +18,8 @@ LARGE_CARD_BYTES = 40 * GIB
 # Loaded kernels, cuBLAS workspaces, graphs, and what the allocator loses to rounding.
 GPU_OVERHEAD_BYTES = GIB
 CPU_CACHE_BYTES = 2 * GIB
-DEFAULT_PAGE_SIZE = 16
+# A GPU page holds a whole block of the decode kernel, which then needs one page number for it.
+GPU_PAGE_SIZE, CPU_PAGE_SIZE = 32, 16
 # Cache slots and page-table indices are int32.
 MAX_INDEX = 2**31 - 1
 
@@ -33,6 +34,7 @@ class Capacity:
     pages: int
     page_size: int
     kv_dtype: torch.dtype
+    adapters: int = 0
 
 
 def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
@@ -60,9 +62,14 @@ def check_weights_fit(weight_bytes: float, config: EngineConfig, device: torch.d
 
 
 def plan_capacity(
-    config: EngineConfig, spec: ModelSpec, device: torch.device, dtype: torch.dtype, loaded_bytes: int
+    config: EngineConfig,
+    spec: ModelSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    loaded_bytes: int,
+    draft: ModelSpec | None = None,
 ) -> Capacity:
-    """Call it with the weights loaded. `loaded_bytes` is what they took."""
+    """Call it with the weights loaded. `loaded_bytes` is what they took. A `draft` model has pages of its own."""
     free, total = memory_bytes(device)
     on_gpu = device.type == "cuda"
     default_slots, default_tokens = (
@@ -71,14 +78,18 @@ def plan_capacity(
     slots = config.max_num_seqs or default_slots
     step_tokens = config.max_num_batched_tokens or max(default_tokens, slots)
     slots = min(slots, step_tokens)
-    max_length, page_size = choose_max_length(config, spec), config.block_size or DEFAULT_PAGE_SIZE
+    max_length, page_size = (
+        choose_max_length(config, spec),
+        config.block_size or (GPU_PAGE_SIZE if on_gpu else CPU_PAGE_SIZE),
+    )
     pages_per_slot = -(-max_length // page_size)
     if slots * pages_per_slot > MAX_INDEX:
         raise ModelError(f"{slots:,} sequences of {max_length:,} tokens overflow the page table. Lower either.")
 
     kv_dtype = _kv_dtype(config, device, dtype)
-    page_bytes = spec.kv_elements_per_token * page_size * kv_dtype.itemsize
-    working = _working_bytes(spec, dtype, slots, step_tokens) + 4 * slots * pages_per_slot
+    models = [spec, draft] if draft else [spec]
+    page_bytes = sum(model.kv_elements_per_token for model in models) * page_size * kv_dtype.itemsize
+    working = sum(_working_bytes(model, dtype, slots, step_tokens) + 4 * slots * pages_per_slot for model in models)
     if on_gpu:
         spare = min(free, total * config.gpu_memory_utilization - loaded_bytes) - working - GPU_OVERHEAD_BYTES
     else:
@@ -90,7 +101,8 @@ def plan_capacity(
             raise ModelError(
                 f"{pages:,} pages need {pages * page_bytes / GIB:,.1f} GiB, and {free / GIB:,.1f} is free."
             )
-    return Capacity(slots, step_tokens, _fit_length(config, max_length, pages * page_size), pages, page_size, kv_dtype)
+    max_length = _fit_length(config, max_length, pages * page_size)
+    return Capacity(slots, step_tokens, max_length, pages, page_size, kv_dtype, config.max_loras * config.enable_lora)
 
 
 def _kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> torch.dtype:

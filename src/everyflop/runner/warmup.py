@@ -1,6 +1,7 @@
 """Compiles every kernel that a step can need and captures the CUDA graphs, so that no request waits for either."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -37,8 +38,8 @@ def launch_everything(runner: Runner) -> None:
     one_of_each = list({layer.kind: index for index, layer in enumerate(decoder.layers)}.values())
     probe = replace(decoder, layers=tuple(decoder.layers[index] for index in one_of_each))
     caches = [runner.caches[index] for index in one_of_each]
-    for bucket in runner.buckets:
-        probe.forward(bucket.batch(), caches, runner.last_tokens, runner.residual(bucket))
+    for bucket, adapted in product(runner.buckets, runner.paths):
+        probe.forward(bucket.batch(adapted=adapted), caches, runner.last_tokens, runner.residual(bucket))
         if bucket.size <= max(2 * runner.capacity.slots, SCORE_ROWS) and bucket.size <= MAX_GRAPH_TOKENS:
             decoder.logits(runner.residual(bucket))
     runner.hidden.zero_()
@@ -64,11 +65,12 @@ def _capture_graphs(runner: Runner) -> None:
     """Largest first into one pool, so that the smaller graphs reuse its memory."""
     pool = torch.cuda.graph_pool_handle()
     buckets = [bucket for bucket in reversed(runner.buckets) if bucket.size <= MAX_GRAPH_TOKENS]
-    for bucket in track(buckets, "Capturing CUDA graphs"):
+    for bucket, adapted in track(list(product(buckets, runner.paths)), "Capturing CUDA graphs"):
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
-            runner.decoder.forward(bucket.batch(), runner.caches, runner.last_tokens, runner.residual(bucket))
+            batch = bucket.batch(adapted=adapted)
+            runner.decoder.forward(batch, runner.caches, runner.last_tokens, runner.residual(bucket))
         finally:
             graph.capture_end()
-        bucket.graph = graph
+        bucket.graphs[adapted] = graph

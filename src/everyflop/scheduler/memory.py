@@ -34,7 +34,9 @@ class PagedMemory:
 
     def find_prefix(self, sequence: Sequence, length: int, rotation_offset: int) -> list[int]:
         """Cached pages for the sequence's start. The last token is always computed, since it gives the logits."""
-        salt = repr((rotation_offset, sequence.request.cache_salt)).encode(errors="surrogatepass")
+        salt = repr((rotation_offset, sequence.request.adapter, sequence.request.cache_salt)).encode(
+            errors="surrogatepass"
+        )
         if sequence.page_keys[:1] != [root := chain_hash(b"", salt)]:
             sequence.page_keys = [root]
         if not self._prefix_caching:

@@ -13,6 +13,7 @@ import numpy as np
 from everyflop.core.errors import RequestError
 from everyflop.core.request import Request
 from everyflop.core.step import Ints, StepPlan
+from everyflop.scheduler.adapters import AdapterSlots
 from everyflop.scheduler.forecast import Forecast
 from everyflop.scheduler.memory import PagedMemory
 from everyflop.scheduler.table import NO_SLOT, Sequence, SlotTable
@@ -29,6 +30,7 @@ class Limits:
     page_size: int
     prefix_caching: bool = True
     rope_switch: int | None = None
+    adapters: int = 0
 
 
 class Scheduler:
@@ -36,6 +38,7 @@ class Scheduler:
         self.limits = limits
         self.table = SlotTable(limits.slots, limits.max_length, limits.page_size)
         self.memory = PagedMemory(self.table, limits.pages, limits.page_size, limits.prefix_caching)
+        self.adapters = AdapterSlots(limits.adapters)
         self.sequences: dict[int, Sequence] = {}
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
@@ -57,7 +60,7 @@ class Scheduler:
         """End a request. What a step in flight returns for it is stale, and its slot's serial says so."""
         sequence = self.sequences.pop(request_id)
         if self.waiting.pop(request_id, None) is None:
-            self.memory.detach(sequence)
+            self._stop_running(sequence)
         if sequence.slot != NO_SLOT:
             self._forecast.observe(int(self.table.lengths[sequence.slot] - self.table.prompt_lengths[sequence.slot]))
             self.table.vacate(sequence.slot)
@@ -127,22 +130,26 @@ class Scheduler:
         for slot in slots[crossed][::-1].tolist():
             self._preempt(slot)
 
+    def _stop_running(self, sequence: Sequence) -> None:
+        self.memory.detach(sequence)
+        self.adapters.release(sequence.request.adapter)
+
     def _preempt(self, slot: int) -> None:
         sequence = self.table.sequences[slot]
-        self.memory.detach(sequence)
+        self._stop_running(sequence)
         self.waiting[sequence.request.id] = sequence
         self.waiting.move_to_end(sequence.request.id, last=False)
         self.preemptions += 1
 
     def _admit(self, budget: int) -> list[tuple[int, int]]:
-        """Start waiting sequences in order, while the budget, the slots and the pages last. Returns slots and counts."""
+        """Start waiting sequences in order, while budget, slots and pages last. Returns slots and counts."""
         table, memory, running = self.table, self.memory, self._running
         admitted: list[tuple[int, int]] = []
         reserved = None
         while self.waiting and budget > 0:
             sequence = next(iter(self.waiting.values()))
             request, is_new = sequence.request, sequence.slot == NO_SLOT
-            if is_new and not table.has_free_slot:
+            if (is_new and not table.has_free_slot) or not self.adapters.has_room_for(request.adapter):
                 break
             if reserved is None:
                 remaining = table.limits[running] - table.lengths[running]
@@ -162,6 +169,7 @@ class Scheduler:
             if is_new:
                 self._seat(sequence, len(found) * memory.page_size)
             table.rotation_offsets[sequence.slot] = rotation_offset
+            table.adapter_slots[sequence.slot] = self.adapters.acquire(request.adapter)
             memory.attach(sequence, found, length)
             count = min(length - len(found) * memory.page_size, budget)
             memory.publish(sequence, len(found) * memory.page_size + count)
@@ -200,4 +208,5 @@ class Scheduler:
             rotation_rows=positions + table.rotation_offsets[owners],
             cache_slots=table.pages[owners, positions // page_size] * page_size + positions % page_size,
             page_updates=self.memory.take_updates(),
+            adapter_slots=table.adapter_slots[slots] if self.adapters.in_use else None,
         )

@@ -48,6 +48,7 @@ class SlotTable:
         self.pending = column()
         self.computed = column()
         self.rotation_offsets = column()
+        self.adapter_slots = column()
 
     @property
     def has_free_slot(self) -> bool:

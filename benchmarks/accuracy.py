@@ -1,0 +1,106 @@
+"""Holds the tuned GPU path (our kernels, graphs, overlap) to float32 transformers, with BF16 transformers as the bar.
+
+    python -m benchmarks.accuracy MODEL_FOLDER WIKITEXT results.json [--wide CONFIG_FOLDER]
+
+The error is the mean absolute difference in logprob over 2,000 tokens. In decoding, a logit bias forces the text's next
+token; logprobs are reported from before the bias. `--wide` checks four random layers of that config instead.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from everyflop import LLM, SamplingParams
+from everyflop.bench.provenance import provenance
+from everyflop.support.files import read_text, write_json
+
+TOKENS = 2000
+ALLOWED_FACTOR = 1.5
+
+
+def save_wide_model(config_folder, folder):
+    config = transformers.AutoConfig.from_pretrained(config_folder, num_hidden_layers=4)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def oracle_logprobs(model, texts):
+    ids = torch.tensor(texts, device="cuda")
+    with torch.no_grad():
+        return model(ids).logits[:, :-1].float().log_softmax(-1).gather(2, ids[:, 1:, None]).flatten().cpu()
+
+
+def prefill_logprobs(llm, texts):
+    results = llm.generate(
+        [{"prompt_token_ids": text} for text in texts], SamplingParams(max_tokens=1, prompt_logprobs=0)
+    )
+    pairs = [zip(result.prompt_logprobs[1:], result.prompt_token_ids[1:], strict=True) for result in results]
+    return torch.tensor([table[token].logprob for pair in pairs for table, token in pair])
+
+
+def decode_logprobs(llm, texts):
+    """Feeds each text a token a step, through the real loop. Only the choice of token is overridden."""
+    runner, table = llm.engine.runner, llm.engine._scheduler.table
+    params = SamplingParams(temperature=0, max_tokens=len(texts[0]) - 1, logprobs=0, ignore_eos=True, logit_bias={0: 0})
+    jobs = [llm.prepare({"prompt_token_ids": text[:1]}, params) for text in texts]
+    text_of = {job.requests[0].id: text for job, text in zip(jobs, texts, strict=True)}
+    sample = runner.sample
+
+    def sample_next_token_of_text(plan):
+        forced = [text_of[table.request_ids[slot]][table.lengths[slot]] for slot in plan.slots]
+        plan.edits = plan.edits._make(column[: len(forced)] for column in plan.edits)
+        plan.edits.rows[:], plan.edits.tokens[:], plan.edits.bias[:] = range(len(forced)), forced, 1e4
+        return sample(plan)
+
+    runner.sample = sample_next_token_of_text
+    with llm.generation() as generation:
+        for job in jobs:
+            generation.add(job)
+        while generation:
+            list(generation.step())
+    del runner.sample
+    outputs = [job.result.outputs[0] for job in jobs]
+    assert [output.token_ids for output in outputs] == [text[1:] for text in texts]
+    pairs = [zip(output.logprobs, output.token_ids, strict=True) for output in outputs]
+    return torch.tensor([entry[token].logprob for pair in pairs for entry, token in pair])
+
+
+def measure(folder, token_ids):
+    llm = LLM(folder, dtype="bfloat16", max_model_len=2048, gpu_memory_utilization=0.2, max_num_seqs=128)
+    assert llm.engine.info.cuda_graphs
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    exact, bar = (load(folder, dtype=dtype).cuda() for dtype in (torch.float32, torch.bfloat16))
+    rows = []
+    for path, batch in [("prefill", 1), ("prefill", 8), ("decode", 1), ("decode", 8), ("decode", 100)]:
+        texts = torch.tensor(token_ids[:TOKENS]).view(batch, -1).tolist()
+        truth = oracle_logprobs(exact, texts)
+        ours = (prefill_logprobs if path == "prefill" else decode_logprobs)(llm, texts)
+        error, bar_error = ((values - truth).abs().mean().item() for values in (ours, oracle_logprobs(bar, texts)))
+        rows.append(
+            {"path": path, "batch": batch, "error": error, "bf16_error": bar_error, "factor": error / bar_error}
+        )
+    return llm, rows
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "text", "output", "--wide"):
+        parser.add_argument(name, type=Path)
+    options = parser.parse_args()
+    token_ids = transformers.AutoTokenizer.from_pretrained(options.model).encode(read_text(options.text)[:20_000])
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.wide:
+            save_wide_model(options.wide, scratch)
+        llm, rows = measure(scratch if options.wide else options.model, token_ids)
+    print(*rows, sep="\n")
+    if not options.wide:
+        question = [{"role": "user", "content": "What is the capital of France, and what is it known for?"}]
+        print(llm.chat(question, SamplingParams(temperature=0, max_tokens=60))[0].outputs[0].text)
+    record = {"format": "everyflop.accuracy", "format_version": 1, **provenance(torch.cuda.get_device_name())}
+    write_json(options.output, record | {"rows": rows})
+    sys.exit(0 if all(row["factor"] <= ALLOWED_FACTOR for row in rows) else "The engine is too far from float32.")

@@ -1,0 +1,66 @@
+"""`everyflop chat`."""
+
+import contextlib
+import sys
+from typing import Annotated
+
+import typer
+
+from everyflop.cli import options
+from everyflop.cli.speed_line import Stopwatch
+from everyflop.core.config import DEFAULT_MODEL, EngineConfig
+from everyflop.core.errors import RequestError
+from everyflop.core.sampling import SamplingParams
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def chat(
+    context: typer.Context,
+    model: options.Model = DEFAULT_MODEL,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: options.MaxTokens = 1024,
+    temperature: options.Temperature = 0.6,
+    top_p: options.TopP = 0.9,
+    seed: options.Seed = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    quantization: options.Quantization = None,
+    kv_cache_dtype: options.KVCacheDtype = "auto",
+    max_model_len: options.MaxModelLen = None,
+    gpu_memory_utilization: options.GpuMemoryUtilization = EngineConfig.gpu_memory_utilization,
+    speculative_config: options.SpeculativeConfig = None,
+) -> None:
+    """Chat with a model in the terminal."""
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+    llm = options.open_llm(context)
+    from everyflop.engine.conversation import Conversation
+
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives input() editing and history.
+
+    conversation = Conversation(llm, params, system)
+    print("/clear forgets the conversation. Ctrl-C stops an answer. /exit or Ctrl-D leaves.", file=sys.stderr)
+    while (text := _next_message()) not in ("/exit", "/quit"):
+        if text == "/clear":
+            conversation.clear()
+        elif text:
+            stopwatch = Stopwatch(llm.engine)
+            try:
+                answer = conversation.say(text, lambda piece: print(piece, end="", flush=True))
+                note = stopwatch.line(len(answer.token_ids))
+            except KeyboardInterrupt:
+                note = "Stopped."
+            except RequestError as error:
+                note = f"error: {error}"
+            print(flush=True)
+            typer.secho(note, dim=True, err=True)
+
+
+def _next_message() -> str:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return "/exit"

@@ -1,0 +1,93 @@
+"""`everyflop generate`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from everyflop.cli import options
+from everyflop.cli.speed_line import Stopwatch
+from everyflop.core.config import DEFAULT_MODEL, EngineConfig
+from everyflop.core.errors import EveryflopError, InputError
+from everyflop.core.sampling import SamplingParams
+from everyflop.text.answer_file import AnswerFile
+from everyflop.text.prompt_file import read_prompts
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def generate(
+    context: typer.Context,
+    prompt: Annotated[str | None, typer.Argument(help="The prompt, or - to read it from stdin.")] = None,
+    model: options.Model = DEFAULT_MODEL,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print text, token_ids and finish_reason.")] = False,
+    input_path: Annotated[Path | None, typer.Option("--input", help="Prompts: JSONL, CSV, or a line each.")] = None,
+    output_path: Annotated[Path | None, typer.Option("--output", help="Answers, as JSONL. A run resumes it.")] = None,
+    max_tokens: options.MaxTokens = 256,
+    temperature: options.Temperature = 0.0,
+    top_p: options.TopP = 1.0,
+    top_k: options.TopK = 0,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    load_format: options.LoadFormat = "auto",
+    quantization: options.Quantization = None,
+    kv_cache_dtype: options.KVCacheDtype = "auto",
+    max_model_len: options.MaxModelLen = None,
+    max_num_seqs: options.MaxNumSeqs = None,
+    gpu_memory_utilization: options.GpuMemoryUtilization = EngineConfig.gpu_memory_utilization,
+    enforce_eager: options.EnforceEager = False,
+    deterministic: options.Deterministic = False,
+    speculative_config: options.SpeculativeConfig = None,
+) -> None:
+    """Answer a prompt, or a file of prompts."""
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
+    )
+    if prompt is not None and input_path is None and output_path is None:
+        _answer_one(context, sys.stdin.read() if prompt == "-" else prompt, params, raw, as_json)
+    elif prompt is None and input_path is not None and output_path is not None:
+        _answer_file(context, input_path, output_path, params, raw)
+    else:
+        raise InputError("Give either a prompt, or both --input and --output.")
+
+
+def _answer_one(context: typer.Context, text: str, params: SamplingParams, raw: bool, as_json: bool) -> None:
+    if not text:
+        raise InputError("The prompt is empty.")
+    llm = options.open_llm(context)
+    from everyflop.engine.llm import chat_prompt
+
+    prompt = text if raw else chat_prompt(llm.get_tokenizer(), [{"role": "user", "content": text}])
+    stopwatch = Stopwatch(llm.engine)
+    answer = llm.stream(prompt, params, lambda piece: None if as_json else print(piece, end="", flush=True))
+    speed = stopwatch.line(len(answer.token_ids))
+    fields = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
+    print(json.dumps(fields) if as_json else "", flush=True)
+    print(speed, file=sys.stderr)
+
+
+def _answer_file(context: typer.Context, source: Path, target: Path, params: SamplingParams, raw: bool) -> None:
+    entries = read_prompts(source)
+    if target.exists() and target.samefile(source):
+        raise InputError("--output is the same file as --input.")
+    names = "model", "revision", "load_format", "quantization", "max_tokens", "temperature", "top_p", "top_k", "seed"
+    settings = [raw, params.stop_strings, *(context.params[name] for name in names)]
+    with AnswerFile(target, entries, settings) as answers:
+        if answers.done:
+            print(f"{target} already has {answers.done:,} of {len(entries):,} answers.", file=sys.stderr)
+        if answers.done < len(entries):
+            llm = options.open_llm(context)
+            from everyflop.engine.batch_job import answer_all
+
+            stopwatch = Stopwatch(llm.engine)
+            tokens = answer_all(llm, answers, params, raw, lambda text: print(f"{source}, {text}", file=sys.stderr))
+            print(stopwatch.line(tokens), file=sys.stderr)
+    if answers.failed:
+        raise EveryflopError(f"{answers.failed:,} of {len(entries):,} prompts failed; {target} gives each one's error.")

@@ -1,0 +1,60 @@
+"""Flags that several commands share."""
+
+import json
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from everyflop.core.config import EngineConfig
+from everyflop.core.errors import InputError
+
+if TYPE_CHECKING:
+    from everyflop.engine.llm import LLM
+
+
+def _engine(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Engine")
+
+
+def _sampling(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Sampling")
+
+
+Model = Annotated[str, typer.Option(help="A Hub id or a folder.")]
+Revision = Annotated[str | None, _engine("A branch, tag or commit on the Hub.")]
+Dtype = Annotated[str, _engine("auto, bfloat16, float16 or float32.")]
+Device = Annotated[str, _engine("auto, cuda or cpu.")]
+LoadFormat = Annotated[str, _engine("auto, or dummy for random weights.")]
+Quantization = Annotated[str | None, _engine("fp8 quantises while loading. Dummy weights also take w4a16 and nvfp4.")]
+KVCacheDtype = Annotated[str, _engine("auto, or fp8 to halve the cache.")]
+MaxModelLen = Annotated[int | None, _engine("The context, in tokens.")]
+MaxNumSeqs = Annotated[int | None, _engine("Sequences that run at once.")]
+MaxNumBatchedTokens = Annotated[int | None, _engine("Tokens in one step.")]
+GpuMemoryUtilization = Annotated[float, _engine("The share of the card's memory to use.")]
+EnforceEager = Annotated[bool, _engine("Do without CUDA graphs.")]
+Deterministic = Annotated[bool, _engine("Give the same bits in any batch.")]
+SpeculativeConfig = Annotated[str | None, _engine('JSON, such as {"method": "ngram"}.')]
+
+MaxTokens = Annotated[int, _sampling("The longest answer.")]
+Temperature = Annotated[float, _sampling("0 always takes the likeliest token.")]
+TopP = Annotated[float, _sampling("Keep the likeliest tokens that hold this much probability.")]
+TopK = Annotated[int, _sampling("Keep this many tokens; 0 keeps all.")]
+Seed = Annotated[int | None, _sampling("Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, _sampling("End before this text. May be repeated.")]
+
+
+def open_llm(context: typer.Context) -> "LLM":
+    """Start the engine from those of the command's parameters that are named like fields of EngineConfig."""
+    settings = {
+        field.name: context.params[field.name] for field in fields(EngineConfig) if field.name in context.params
+    }
+    if settings.get("speculative_config") is not None:
+        try:
+            settings["speculative_config"] = json.loads(settings["speculative_config"])
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"--speculative-config is not valid JSON: {error}") from error
+    EngineConfig(**settings)  # A mistyped value is refused before torch is imported.
+    from everyflop.engine.llm import LLM
+
+    return LLM(**settings)

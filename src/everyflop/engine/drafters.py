@@ -1,0 +1,88 @@
+"""The two sources of guesses: an earlier run of the same tokens, and a smaller model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from everyflop.core.config import EngineConfig
+from everyflop.core.errors import ModelError
+from everyflop.core.speculation import SpeculationConfig
+from everyflop.core.step import Ints, StepPlan
+from everyflop.engine.sampling import SamplingState
+from everyflop.models.config import read_spec
+from everyflop.models.hub import resolve_model
+from everyflop.models.spec import ModelSpec
+from everyflop.runner.runner import Runner
+from everyflop.scheduler.table import SlotTable
+from everyflop.text.tokenizer import load_backend
+
+# How far back a match is followed. Past this, a longer one is no better evidence.
+LONGEST_MATCH = 32
+# Bounds the search's time on a long context.
+LOOKUP_WINDOW = 1 << 15
+
+
+def look_up(tokens: Ints, shortest: int, longest: int, count: int) -> tuple[int, Ints]:
+    """The length of the best earlier match for the end of `tokens`, and what came after it. 0 if there is none."""
+    tokens = tokens[-LOOKUP_WINDOW:]
+    data, follower, matched = tokens.tobytes(), len(tokens), 0
+    size = shortest
+    # Each round asks for one token more than the last one found, further back.
+    while size <= longest and size < len(tokens):
+        found = data.rfind(data[-4 * size :], 0, 4 * (follower - 1))
+        while found % 4 and found > 0:
+            found = data.rfind(data[-4 * size :], 0, found + 4 * size - 1)
+        if found < 0:
+            break
+        follower, matched = found // 4 + size, size
+        while matched < min(LONGEST_MATCH, follower) and tokens[follower - matched - 1] == tokens[-matched - 1]:
+            matched += 1
+        size = matched + 1
+    # A match near the end describes a cycle, which the guess continues.
+    return matched, np.resize(tokens[follower : follower + count], count if matched else 0)
+
+
+def draft_model_folder(config: EngineConfig, target: ModelSpec, target_folder: Path) -> Path | None:
+    name = config.speculative_config and SpeculationConfig.parse(config.speculative_config).model
+    if not name:
+        return None
+    folder = resolve_model(name, weights=False)
+    spec, both = read_spec(folder), (folder, target_folder)
+    if spec.vocab_size != target.vocab_size:
+        raise ModelError(f"The draft model {name} has a vocabulary of {spec.vocab_size:,}, not {target.vocab_size:,}.")
+    if all((each / "tokenizer.json").exists() for each in both):
+        own, targets = (load_backend(each).get_vocab(with_added_tokens=False) for each in both)
+        if own != targets:
+            raise ModelError(f"The draft model {name} has another vocabulary: its token ids mean other text.")
+    if spec.rope.switch_length != target.rope.switch_length:
+        raise ModelError(f"The draft model {name} and the model must both use longrope alike, or neither.")
+    return resolve_model(name, weights=config.load_format != "dummy")
+
+
+def run_draft_model(runner: Runner, plan: StepPlan, table: SlotTable, sampling: SamplingState) -> None:
+    """Write the draft model's guesses into `plan`, then run the whole plan on it, so that its cache keeps up.
+
+    It samples with the very noise that the model will use, so the two agree wherever their distributions are close.
+    """
+    firsts, drawn = np.cumsum(plan.counts) - plan.counts, []
+    for depth in range(int(plan.logit_counts.max()) - 1):
+        chosen = plan.logit_counts - 1 > depth
+        slots, rows = plan.slots[chosen], firsts[chosen] + depth
+        step = StepPlan(
+            slots=slots,
+            serials=plan.serials[chosen],
+            counts=np.ones_like(slots),
+            first_positions=plan.first_positions[chosen] + depth,
+            logit_counts=np.ones_like(slots),
+            token_ids=-1 - slots if depth else plan.token_ids[rows],
+            rotation_rows=plan.rotation_rows[rows],
+            cache_slots=plan.cache_slots[rows],
+            page_updates=plan.page_updates[:, :0] if depth else plan.page_updates,
+        )
+        runner.forward(step)
+        drawn.append((step, rows, runner.sample(replace(sampling.plan(step).plan, logprob_rows=None))))
+    for step, rows, pending in drawn:
+        guesses = np.maximum(pending.wait().token_ids, 0)
+        plan.token_ids[rows + 1] = table.tokens[step.slots, step.first_positions + 1] = guesses
+    runner.forward(replace(plan, adapter_slots=None))

@@ -1,0 +1,26 @@
+"""transformers, as the independent answer."""
+
+import torch
+import transformers
+
+
+def load_oracle(folder, adapter=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if adapter is not None:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, adapter)
+    return model.eval()
+
+
+@torch.no_grad()
+def all_logprobs(model, token_ids):
+    return model(torch.tensor([token_ids])).logits[0].log_softmax(-1)
+
+
+def greedy(model, prompt, count):
+    """With no cache: each token comes from a whole forward pass."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(all_logprobs(model, tokens)[-1].argmax()))
+    return tokens[len(prompt) :]
