@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -31,6 +32,8 @@ class _Call:
 class CollectiveTimer:
     def __init__(self, iterations: int, link_gb_s: float | None, notify: Callable[[str], None]) -> None:
         self._iterations, self._link_gb_s, self._notify = iterations, link_gb_s, notify
+        # The names that newer versions of torch prefer do not exist in 2.11.
+        warnings.filterwarnings("ignore", ".*_tensor` is deprecated", FutureWarning)
         self.on_gpu = torch.cuda.is_available()
         self._device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if self.on_gpu else torch.device("cpu")
         if self.on_gpu:
