@@ -88,10 +88,21 @@ def _latency_table(run: Run) -> Table:
 
 
 def sweeps_table(sweeps: Sequence[Sweep]) -> Table:
-    header = ["Collective", "Peak bus GB/s", "Peak algorithm GB/s", "Floor us", "Fit us", "Fit GB/s", "Link", "Values"]
+    header = [
+        "Collective",
+        "Device",
+        "Peak bus GB/s",
+        "Algorithm GB/s",
+        "Floor us",
+        "Fit us",
+        "Fit GB/s",
+        "Link",
+        "Values",
+    ]
     rows = [
         [
             sweep.describe(),
+            (sweep.device or "-").removeprefix("NVIDIA "),
             *map(figure, (sweep.peak_busbw_gb_s, sweep.peak_algbw_gb_s, sweep.latency_floor_us)),
             *map(figure, (sweep.fit_latency_us, sweep.fit_algbw_gb_s)),
             f"{sweep.share_of_link:.0%} of {sweep.link_gb_s:g}" if sweep.share_of_link is not None else "-",
@@ -99,7 +110,7 @@ def sweeps_table(sweeps: Sequence[Sweep]) -> Table:
         ]
         for sweep in sweeps
     ]
-    return Table(header, rows)
+    return Table(header, rows, text_columns=2)
 
 
 def print_cases(cases: Sequence[Case]) -> None:
