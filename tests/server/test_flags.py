@@ -64,6 +64,18 @@ def test_a_vllm_command_line_works_as_typed(parse):
     assert parse("--max-model-len -1 --model org/model")[0].engine == EngineConfig(model="org/model")
 
 
+def test_adapters_and_speculation_in_vllms_forms(parse):
+    settings, _ = parse(
+        """--enable-lora --lora-modules a=/x=1 '{"name": "b", "path": "/y"}' --max-lora-rank 64 --deterministic""",
+        """--speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'""",
+    )
+    assert settings.lora_modules == (("a", "/x=1"), ("b", "/y"))
+    speculation = {"method": "ngram", "num_speculative_tokens": 4}
+    assert settings.engine == EngineConfig(
+        enable_lora=True, max_lora_rank=64, deterministic=True, speculative_config=speculation
+    )
+
+
 def test_every_engine_setting_has_a_flag():
     assert {field.name for field in fields(EngineConfig)} <= {param.name for param in get_command(app).params}
 
@@ -78,7 +90,10 @@ def test_secrets_come_from_the_environment_and_stay_out_of_the_settings_text(par
     "flags",
     [
         "--tensor-parallel-size 2",
-        "--enable-lora",
+        "--lora-modules a=b",
+        "--enable-lora --lora-modules nameless",
+        "--enable-lora --lora-dir missing",
+        """--speculative-config '{"method": "eagle"}'""",
         "--api-key ''",
         "--dtype int3",
         "--generation-config x",

@@ -227,6 +227,12 @@ def test_a_stop_string_ends_the_sequence_in_the_engine_too(server):
     assert server.metric("everyflop:steps_total") - before < 2000
 
 
+def test_clients_cannot_load_or_unload_adapters_by_default(server):
+    for path in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
+        status, answer = server.call(path, {"lora_name": "a", "lora_path": "."})
+        assert status == 403 and "--lora-dir" in answer["error"]["message"]
+
+
 def test_models_version_and_embeddings(server):
     assert [model.id for model in server.openai().models.list()] == ["m", "org/other"]
     assert [model.display_name for model in server.anthropic().models.list()] == ["m", "org/other"]

@@ -42,6 +42,10 @@ def _text(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Text")
 
 
+def _lora(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Adapters")
+
+
 def _limit(text: str, lowest: float) -> Any:
     return typer.Option(help=text, min=lowest, rich_help_panel="Limits")
 
@@ -54,6 +58,14 @@ def _json_object(flag: str, text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{flag} must be a JSON object, not {text!r:.80}.")
     return value
+
+
+def _lora_module(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    module = _json_object("--lora-modules", text) if text.startswith("{") else {"name": name, "path": path}
+    if not all(isinstance(module.get(key), str) and module[key] for key in ("name", "path")):
+        raise InputError(f"--lora-modules takes NAME=PATH, or JSON with a name and a path; not {text!r:.80}.")
+    return module["name"], os.path.abspath(os.path.expanduser(module["path"]))
 
 
 def _api_keys(given: list[str] | None) -> tuple[str, ...]:
@@ -104,12 +116,25 @@ def serve(
     async_scheduling: Annotated[bool | None, _engine("Plan a step while the last one runs.")] = None,
     enforce_eager: Annotated[bool, _engine("Do without CUDA graphs.")] = False,
     seed: Annotated[int | None, _engine("For requests that bring none.")] = None,
+    deterministic: Annotated[bool, _engine("The same result whatever else is in the batch.")] = False,
+    speculative_config: Annotated[str | None, _engine("Speculative decoding, in vLLM's JSON form.")] = None,
+    enable_lora: Annotated[bool, _lora("Make room for LoRA adapters.")] = False,
+    lora_modules: Annotated[list[str] | None, _lora("Adapters to serve, each as NAME=PATH.")] = None,
+    lora_dir: Annotated[str | None, _lora("Let clients load adapters from this folder, and unload any.")] = None,
+    max_loras: Annotated[int, _lora("Adapters in one batch.")] = EngineConfig.max_loras,
+    max_lora_rank: Annotated[int, _lora("The largest rank.")] = EngineConfig.max_lora_rank,
     watermark_key: Annotated[str | None, _engine("Watermark sampled text.", envvar="EVERYFLOP_WATERMARK_KEY")] = None,
 ) -> None:
     """Serve a model to OpenAI and Anthropic clients. Takes the flags of `vllm serve`."""
     if generation_config not in ("auto", "vllm"):
         raise InputError(f"--generation-config must be auto or vllm, not {generation_config!r}.")
-    given = context.params
+    if (lora_modules or lora_dir) and not enable_lora:
+        raise InputError("--lora-modules and --lora-dir need --enable-lora.")
+    if lora_dir is not None and not os.path.isdir(lora_dir):
+        raise InputError(f"--lora-dir {lora_dir} is not a folder.")
+    given = dict(context.params)
+    if speculative_config is not None:
+        given["speculative_config"] = _json_object("--speculative-config", speculative_config)
     settings = ServerSettings(
         engine=EngineConfig(**{field.name: given[field.name] for field in fields(EngineConfig) if field.name in given}),
         host=host,
@@ -124,6 +149,8 @@ def serve(
         use_generation_config=generation_config == "auto",
         sampling_overrides=_json_object("--override-generation-config", override_generation_config),
         template_variables=_json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
+        lora_modules=tuple(map(_lora_module, lora_modules or ())),
+        lora_dir=lora_dir,
         max_queue=max_queue,
         client_timeout_s=client_timeout,
         stall_timeout_s=stall_timeout,

@@ -3,13 +3,25 @@
 import asyncio
 import logging
 import time
+from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from everyflop.core.errors import EveryflopError, RequestError
+from everyflop.core.errors import EveryflopError, ModelError, RequestError
 from everyflop.core.request import EngineInfo
 from everyflop.server.channel import Child
-from everyflop.server.engine_messages import HEARTBEAT_S, Abort, Add, Launch, Report, ResetPrefixCache
+from everyflop.server.engine_messages import (
+    HEARTBEAT_S,
+    Abort,
+    AdapterLoaded,
+    Add,
+    Launch,
+    LoadAdapter,
+    Report,
+    ResetPrefixCache,
+    UnloadAdapter,
+)
 from everyflop.server.errors import ApiError
 from everyflop.server.generation import Choice, Generation
 from everyflop.server.metrics import Metrics
@@ -23,16 +35,21 @@ _HEALTHY_S_TO_FORGET_RESTARTS = 600
 
 
 class EngineClient:
-    """`unavailable` is None while requests are taken, and otherwise the reason."""
+    """`unavailable` is None while requests are taken, and otherwise the reason.
+
+    `on_launch` runs on each new engine before it is given any request.
+    """
 
     info: EngineInfo
 
     def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self.unavailable: str | None = "The engine is starting."
+        self.on_launch: Callable[[], Awaitable[None]] | None = None
         self._settings = settings
         self._metrics = metrics
         self._choices: dict[int, Choice] = {}
         self._child: Child | None = None
+        self._adapter_loads: deque[asyncio.Future[AdapterLoaded]] = deque()
         self._silent_beats = 0
         self._launched = asyncio.Event()
         self._launch_error: EveryflopError | None = None
@@ -40,20 +57,31 @@ class EngineClient:
     async def start(self) -> None:
         self._launched.clear()
         self._launch_error = None
+        self._adapter_loads.clear()
         self._child = child = Child("everyflop.server.engine_process", self._receive)
         await child.connect()
         child.send(Launch(self._settings.engine_class, self._settings.engine, self._settings.step_timeout_s))
         watch = asyncio.create_task(self._watch(child, _LOADING_SILENCE_S))
-        launched = asyncio.create_task(self._launched.wait())
+        launched = asyncio.create_task(self._get_ready())
         try:
-            await asyncio.wait([watch, launched], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([watch, launched], return_when=asyncio.FIRST_COMPLETED)
         finally:
             watch.cancel()
             launched.cancel()
-        if self._launch_error or not self._launched.is_set():
+        if launched in done:
+            launched.result()
+        if self._launch_error or launched not in done:
             status = await child.end(grace_s=2)
             raise self._launch_error or EveryflopError(f"The engine ended while it loaded ({_describe(status)}).")
         self.unavailable = None
+
+    async def _get_ready(self) -> None:
+        await self._launched.wait()
+        if self.on_launch and not self._launch_error:
+            try:
+                await self.on_launch()
+            except EveryflopError as error:
+                self._launch_error = error
 
     async def supervise(self) -> None:
         """Run until the engine has failed more often than it may be restarted, and then raise."""
@@ -105,6 +133,21 @@ class EngineClient:
         self._send(Abort(list(self._choices)))
         self._metrics.finished["error"] += len(self._choices)
         self._choices.clear()
+        for load in self._adapter_loads:
+            if not load.done():
+                load.set_exception(error)
+
+    async def load_adapter(self, path: str) -> str:
+        """The key for `Request.adapter`. The engine reads the files between two steps."""
+        self._adapter_loads.append(load := asyncio.get_running_loop().create_future())
+        self._send(LoadAdapter(path))
+        key, refusal = await load
+        if refusal is not None:
+            raise ModelError(refusal)
+        return key
+
+    def unload_adapter(self, key: str) -> None:
+        self._send(UnloadAdapter(key))
 
     def reset_prefix_cache(self) -> None:
         self._send(ResetPrefixCache())
@@ -129,6 +172,9 @@ class EngineClient:
         self._silent_beats = 0
         if isinstance(message, Report):
             self._distribute(message)
+        elif isinstance(message, AdapterLoaded):
+            if not (load := self._adapter_loads.popleft()).done():
+                load.set_result(message)
         elif isinstance(message, EngineInfo):
             self.info = self._metrics.info = message
             self._launched.set()

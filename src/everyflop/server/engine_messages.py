@@ -1,7 +1,8 @@
 """What the server and its engine process say to each other.
 
-The server sends `Launch`, then `Add`, `Abort` and `ResetPrefixCache`. The engine answers `Launch` with an `EngineInfo`
+The server sends `Launch`, then any of the other commands. The engine answers `Launch` with an `EngineInfo`
 or an `EveryflopError`. From then on it sends one `Report` a step, and None as a heartbeat.
+Each `LoadAdapter` is answered, in order, with `AdapterLoaded`.
 """
 
 from typing import NamedTuple
@@ -28,6 +29,19 @@ class Abort(NamedTuple):
 
 class ResetPrefixCache(NamedTuple):
     pass
+
+
+class LoadAdapter(NamedTuple):
+    path: str
+
+
+class UnloadAdapter(NamedTuple):
+    key: str
+
+
+class AdapterLoaded(NamedTuple):
+    key: str = ""
+    refusal: str | None = None
 
 
 class Report(NamedTuple):

@@ -12,10 +12,21 @@ from typing import Any
 from everyflop.core.errors import EveryflopError, RequestError
 from everyflop.core.request import StepOutput
 from everyflop.server.channel import Parent
-from everyflop.server.engine_messages import HEARTBEAT_S, Abort, Add, Launch, Report
+from everyflop.server.engine_messages import (
+    HEARTBEAT_S,
+    Abort,
+    AdapterLoaded,
+    Add,
+    Launch,
+    LoadAdapter,
+    Report,
+    UnloadAdapter,
+)
 
 GPU_STEP_TIMEOUT_S = 20
 CPU_STEP_TIMEOUT_S = 600
+# A command can read a large adapter from a slow disk.
+_COMMANDS_TIMEOUT_S = 120
 _HEARTBEATS_TO_CLEAN_UP = 20
 
 
@@ -39,7 +50,16 @@ class Heart(threading.Thread):
         os._exit(1)
 
 
-def _obey(engine: Any, commands: list[Any]) -> dict[int, tuple[str, str | None]]:
+def _load_adapter(engine: Any, path: str) -> AdapterLoaded:
+    try:
+        return AdapterLoaded(engine.load_adapter(path))
+    except EveryflopError as error:
+        return AdapterLoaded(refusal=str(error))
+    except Exception as error:  # Whatever is wrong with the files, the engine is as it was and goes on serving.
+        return AdapterLoaded(refusal=f"The adapter in {path} cannot be read: {error}")
+
+
+def _obey(engine: Any, parent: Parent, commands: list[Any]) -> dict[int, tuple[str, str | None]]:
     refused = {}
     for command in commands:
         if isinstance(command, Add):
@@ -51,6 +71,10 @@ def _obey(engine: Any, commands: list[Any]) -> dict[int, tuple[str, str | None]]
         elif isinstance(command, Abort):
             for request_id in command.request_ids:
                 engine.abort(request_id)
+        elif isinstance(command, LoadAdapter):
+            parent.send(_load_adapter(engine, command.path))
+        elif isinstance(command, UnloadAdapter):
+            engine.unload_adapter(command.key)
         else:
             engine.reset_prefix_cache()
     return refused
@@ -79,8 +103,9 @@ def _run(parent: Parent) -> None:
         while True:
             heart.beats_left = float("inf")
             commands = parent.receive(wait=not engine.has_work)
+            heart.beats_left = _COMMANDS_TIMEOUT_S / HEARTBEAT_S
+            refused = _obey(engine, parent, commands)
             heart.beats_left = beats_per_step
-            refused = _obey(engine, commands)
             output = engine.step() if engine.has_work else StepOutput()
             parent.send(Report(output, engine.stats(), refused))
     engine.audit()

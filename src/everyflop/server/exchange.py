@@ -107,7 +107,7 @@ class Exchange(ABC):
             exchange = await service.prepare(request, cls.body_type, lambda body: cls.checked(service.model, body))
             if exchange.job.grammar is not None:
                 await service.grammars.check(exchange.job.grammar)
-            with service.generation(exchange.job, arrived_at) as generation:
+            with service.generation(exchange.job, exchange.model_name, arrived_at) as generation:
                 return await (exchange._stream if exchange.stream else exchange._answer)(request, generation)
         except RequestError as error:
             if error.field == "structured_outputs" and exchange is not None:

@@ -15,7 +15,10 @@ from everyflop.core.request import EngineInfo, EngineStats
 _SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5)
 _SECONDS_LONG = (5.0, 7.5, 10.0, 15.0, 20.0, 30.0, 60.0, 120.0, 240.0, 480.0, 960.0)
 _TOKENS = tuple(float(leading * 10**power) for power in range(6) for leading in (1, 2, 5))
-_ENGINE_COUNTERS = ("steps", "preemptions", "prefix_query_tokens", "prefix_hit_tokens", "roofline_seconds")
+_ENGINE_COUNTERS = (
+    *("steps", "preemptions", "prefix_query_tokens", "prefix_hit_tokens", "roofline_seconds"),
+    *("drafts", "draft_tokens", "accepted_tokens"),
+)
 
 
 class Histogram:
@@ -114,6 +117,9 @@ class Metrics(Collector):
             (counter, "vllm:prefix_cache_queries", "Prompt tokens looked up.", self._total("prefix_query_tokens")),
             (counter, "vllm:prefix_cache_hits", "Prompt tokens found.", self._total("prefix_hit_tokens")),
             (counter, "vllm:num_preemptions", "Sequences put back in the queue.", self._total("preemptions")),
+            (counter, "vllm:spec_decode_num_drafts", "Drafts verified.", self._total("drafts")),
+            (counter, "vllm:spec_decode_num_draft_tokens", "Tokens in them.", self._total("draft_tokens")),
+            (counter, "vllm:spec_decode_num_accepted_tokens", "Draft tokens kept.", self._total("accepted_tokens")),
             (counter, "everyflop:steps", "Engine steps.", self._total("steps")),
             (counter, "everyflop:roofline_seconds", "Least time for the steps.", self._total("roofline_seconds")),
             (counter, "everyflop:engine_restarts", "Engines started after a failure.", self.engine_restarts),

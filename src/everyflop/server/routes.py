@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from everyflop import __version__
+from everyflop.server.adapters import LoadAdapterRequest, UnloadAdapterRequest
 from everyflop.server.errors import ApiError
 from everyflop.server.exchange import Exchange, json_response
 from everyflop.server.openapi import Route, document
@@ -50,13 +51,15 @@ def _page_file(path: str, name: str, content_type: str) -> Route:
 def _model_card(service: Service, name: str) -> dict[str, Any]:
     """OpenAI's keys, vLLM's and Anthropic's."""
     created, context = service.started_at, service.model.info.max_model_len
+    adapter = service.model.adapters.get(name)
+    root, parent = (adapter.path, service.model.names[0]) if adapter else (service.settings.engine.model, None)
     return {
         "id": name,
         "object": "model",
         "created": created,
         "owned_by": "everyflop",
-        "root": service.settings.engine.model,
-        "parent": None,
+        "root": root,
+        "parent": parent,
         "max_model_len": context,
         "type": "model",
         "display_name": name,
@@ -68,7 +71,7 @@ def _model_card(service: Service, name: str) -> dict[str, Any]:
 
 async def _models(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
-    names = service.model.names
+    names = [*service.model.names, *service.model.adapters]
     cards = [_model_card(service, name) for name in names]
     return json_response(
         {"object": "list", "data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}
@@ -111,6 +114,24 @@ async def _reset_prefix_cache(request: web.Request) -> web.Response:
     return json_response({"status": "ok"})
 
 
+async def _load_adapter(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    service.adapters.check_enabled()
+    body = await service.prepare(request, LoadAdapterRequest, lambda body: body)
+    service.check_available()
+    await service.adapters.load(body)
+    return json_response({"status": "ok"})
+
+
+async def _unload_adapter(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    service.adapters.check_enabled()
+    body = await service.prepare(request, UnloadAdapterRequest, lambda body: body)
+    service.check_available()
+    service.adapters.unload(body.lora_name)
+    return json_response({"status": "ok"})
+
+
 @cache
 def _document() -> dict[str, Any]:
     return document(ROUTES)
@@ -129,8 +150,10 @@ ROUTES = (
     _computing("/tokenize", "Text or messages to token ids.", tokens.TokenizeRequest, tokens.tokenize),
     _computing("/detokenize", "Token ids to text.", tokens.DetokenizeRequest, tokens.detokenize),
     Route("POST", "/v1/embeddings", "Always refused: no supported model computes embeddings.", _embeddings),
+    Route("POST", "/v1/load_lora_adapter", "Serve an adapter from --lora-dir.", _load_adapter, LoadAdapterRequest),
+    Route("POST", "/v1/unload_lora_adapter", "Stop serving an adapter.", _unload_adapter, UnloadAdapterRequest),
     Route("POST", "/reset_prefix_cache", "Forget the cached prefixes.", _reset_prefix_cache),
-    Route("GET", "/v1/models", "The names that the model is served under.", _models),
+    Route("GET", "/v1/models", "The model's names, and its adapters.", _models),
     Route("GET", "/v1/models/{model:.+}", "One of those names.", _model),
     Route("GET", "/health", "200 while requests are taken, else 503.", _health, public=True),
     Route("GET", "/ping", "The same as /health.", _health, public=True),

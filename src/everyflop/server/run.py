@@ -18,6 +18,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from everyflop.core.errors import EveryflopError
+from everyflop.server.adapters import Adapters
 from everyflop.server.app import build_app
 from everyflop.server.engine_client import EngineClient
 from everyflop.server.errors import ApiError
@@ -87,6 +88,8 @@ class _Server:
         self._listener = listener
         self._metrics = Metrics(model.names[0])
         self._engine = EngineClient(settings, self._metrics)
+        self._adapters = Adapters(settings, model, self._engine)
+        self._engine.on_launch = self._adapters.restore
         self._stopping = asyncio.Event()
         self._drain_until = 0.0
 
@@ -115,7 +118,7 @@ class _Server:
 
     async def _serve(self) -> None:
         info = self._model.info = self._engine.info
-        service = Service(self._settings, self._model, self._engine, self._metrics)
+        service = Service(self._settings, self._model, self._engine, self._adapters, self._metrics)
         runner = web.AppRunner(
             build_app(service),
             handler_cancellation=True,

@@ -47,6 +47,13 @@ class Job:
     marker_ids: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class ServedAdapter:
+    path: str
+    key: str
+    by_client: bool
+
+
 class ServedModel:
     """Built before the engine starts, so that a wrong tokenizer or template is reported at once."""
 
@@ -54,6 +61,7 @@ class ServedModel:
 
     def __init__(self, settings: ServerSettings) -> None:
         self.names = settings.model_names
+        self.adapters: dict[str, ServedAdapter] = {}
         folder = resolve_model(settings.engine.model, settings.engine.revision, weights=False)
         self.tokenizer = _load_tokenizer(settings, folder)
         self.sampling_defaults = _sampling_defaults(settings, folder)
@@ -69,8 +77,9 @@ class ServedModel:
             self.reasoning_format = _choose("--reasoning-parser", settings.reasoning_parser, formats.REASONING_FORMATS)
 
     def resolve_name(self, asked: str | None) -> str:
-        if asked and asked not in self.names:
-            message = f"The model {asked!r:.200} is not served here. This server has: {', '.join(self.names)}."
+        if asked and asked not in self.names and asked not in self.adapters:
+            served = ", ".join([*self.names, *self.adapters])
+            message = f"The model {asked!r:.200} is not served here. This server has: {served}."
             raise ApiError(404, message, "model", "model_not_found")
         return asked or self.names[0]
 

@@ -13,6 +13,7 @@ from typing import TypeVar
 from aiohttp import web
 
 from everyflop.core.request import Request
+from everyflop.server.adapters import Adapters
 from everyflop.server.body import Body, decode_body
 from everyflop.server.engine_client import EngineClient
 from everyflop.server.errors import ApiError
@@ -34,10 +35,13 @@ _MAX_UNPREPARED_BYTES = 256 << 20
 
 
 class Service:
-    def __init__(self, settings: ServerSettings, model: ServedModel, engine: EngineClient, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: ServerSettings, model: ServedModel, engine: EngineClient, adapters: Adapters, metrics: Metrics
+    ) -> None:
         self.settings = settings
         self.model = model
         self.engine = engine
+        self.adapters = adapters
         self.metrics = metrics
         self.grammars = GrammarChecker(engine.info)
         self.started_at = int(time.time())
@@ -87,7 +91,7 @@ class Service:
         raise ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES:,} bytes.")
 
     @contextmanager
-    def generation(self, job: Job, arrived_at: float) -> Iterator[Generation]:
+    def generation(self, job: Job, model_name: str, arrived_at: float) -> Iterator[Generation]:
         """Run `job`. Its place in the queue is held, and its pages too, only until the block is left."""
         self.check_available()
         sequences = len(job.prompts) * job.params.n
@@ -96,7 +100,9 @@ class Service:
             raise ApiError(400, f"This asks for {sequences:,} sequences and the server holds {capacity:,}.", "n")
         if self._open_sequences + sequences > capacity:
             raise ApiError(429, f"The queue is full, with {self._open_sequences:,} sequences. Try again shortly.")
-        generation = self._new_generation(job, arrived_at)
+        # Looked up only now: the name may have been unloaded or replaced while the request was prepared.
+        adapter = self.model.adapters.get(self.model.resolve_name(model_name))
+        generation = self._new_generation(job, adapter.key if adapter else None, arrived_at)
         self.engine.submit(generation)
         self._open_sequences += sequences
         try:
@@ -106,12 +112,14 @@ class Service:
             self.engine.withdraw(generation)
             generation.close()
 
-    def _new_generation(self, job: Job, arrived_at: float) -> Generation:
+    def _new_generation(self, job: Job, adapter: str | None, arrived_at: float) -> Generation:
         generation, tokenizer = Generation(self.metrics, arrived_at), self.model.tokenizer
         params = replace(job.params, structured_outputs=None) if job.params.structured_outputs else job.params
         for prompt in job.prompts:
             for sample in range(params.n):
-                request = Request(next(self._request_ids), prompt, params, sample, job.cache_salt, job.grammar)
+                request = Request(
+                    next(self._request_ids), prompt, params, sample, job.cache_salt, job.grammar, adapter=adapter
+                )
                 detokenizer = Detokenizer(tokenizer, prompt, params, job.marker_ids) if tokenizer else None
                 parser = job.new_parser() if job.new_parser else None
                 generation.choices.append(Choice(generation, request, detokenizer, parser))

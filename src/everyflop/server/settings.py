@@ -9,6 +9,7 @@ MAX_BODY_BYTES = 8 << 20
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 200_000
 MAX_SEQUENCES_PER_REQUEST = 1024
+MAX_ADAPTERS = 256
 GRAMMAR_CPU_SECONDS = 1.0
 
 
@@ -27,6 +28,8 @@ class ServerSettings:
     use_generation_config: bool = True
     sampling_overrides: dict[str, Any] = field(default_factory=dict)
     template_variables: dict[str, Any] = field(default_factory=dict)
+    lora_modules: tuple[tuple[str, str], ...] = ()
+    lora_dir: str | None = None
     max_queue: int = 4096
     client_timeout_s: float = 60
     stall_timeout_s: float = 10

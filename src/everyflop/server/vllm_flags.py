@@ -16,10 +16,11 @@ _ALIASES = {
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
     "-q": "--quantization",
+    "-sc": "--speculative-config",
     "-cc": "--compilation-config",
     "-O": "--compilation-config",
 }
-_LISTS = ("--served-model-name", "--api-key", "--allowed-origins")
+_LISTS = ("--served-model-name", "--api-key", "--allowed-origins", "--lora-modules")
 _SIZES = ("--max-model-len", "--max-num-batched-tokens")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
 _UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
@@ -50,6 +51,7 @@ _IGNORED_OPTIONS = {
     "--structured-outputs-config": "structured output uses llguidance",
     "--limit-mm-per-prompt": "only text is served",
     "--download-dir": "set HF_HOME instead",
+    "--max-cpu-loras": "every loaded adapter stays in host memory",
     "--max-logprobs": "the limit is 20",
     "--tokenizer-mode": "tokenizer.json is always used",
     "--api-server-count": _NOTHING,
@@ -65,9 +67,6 @@ _ONLY_WHEN_OFF = {
     "--pipeline-parallel-size": ("1",),
     "--data-parallel-size": ("1",),
     "--cpu-offload-gb": ("0",),
-    "--speculative-config": (),
-    "--enable-lora": (),
-    "--lora-modules": (),
     "--hf-overrides": (),
     "--rope-scaling": (),
     "--ssl-keyfile": (),
