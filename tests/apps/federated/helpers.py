@@ -21,7 +21,8 @@ def blobs(count, seed=0):
 
 
 def simulate(examples=120, **settings):
-    config = load_config(**{"clients": 4, "rounds": 3, "local_epochs": 1, "batch_size": 16, "seed": 0} | settings)
+    usual = {"model": "mlp", "clients": 4, "rounds": 3, "local_epochs": 1, "batch_size": 16, "seed": 0}
+    config = load_config(**usual | settings)
     return Simulation(config, blobs(examples), blobs(90, seed=1))
 
 

@@ -16,7 +16,7 @@ PRIVATE = {"epsilon": 20, "noise_multiplier": 2.0}
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.setattr(plots, "draw_run", lambda report, path: None)
-    base = {"data": write_blobs(tmp_path / "data"), "clients": 3, "rounds": 4, "local_epochs": 1}
+    base = {"data": write_blobs(tmp_path / "data"), "model": "mlp", "clients": 3, "rounds": 4, "local_epochs": 1}
     return lambda **settings: load_config(**base | settings)
 
 

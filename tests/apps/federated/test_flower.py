@@ -169,6 +169,7 @@ def test_beyond_loopback_both_sides_need_tls_and_keys(monkeypatch):
 def ask_site(tmp_path):
     """Starts a private site afresh from its folder, and sends it one request with the server's own `changes`."""
     settings = {"data": write_blobs(tmp_path / "blobs"), "privacy": {"epsilon": 50, "noise_multiplier": 2.0}}
+    settings["model"] = "mlp"
     config = load_config(**settings)
     schema = describe(read_train_and_test(config)[1])
 

@@ -10,6 +10,7 @@ from everyflop.apps.federated.data import read_train_and_test
 from everyflop.apps.federated.simulation import Simulation
 from everyflop.core.errors import InputError
 from tests.apps.federated.helpers import record_updates
+from tests.server.running import running_server
 from tests.tiny import save_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -70,6 +71,23 @@ def test_peft_loads_the_adapter_and_finds_the_reported_loss(settings, report, he
     total = sum(model(input_ids=ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in batches)
     assert total / sum(ids.numel() - 1 for ids in batches) == pytest.approx(report["final_loss"], abs=1e-4)
     assert report["final_loss"] < report["initial_loss"] - 0.5
+
+
+def test_the_adapter_lowers_held_out_loss_when_our_engine_serves_it(settings, report, held_out_tokens):
+    def loss(server, model):
+        body = {"model": model, "prompt": held_out_tokens, "max_tokens": 1, "echo": True, "logprobs": 0}
+        choices = server.ok("/v1/completions", body)["choices"]
+        scores = [
+            score
+            for choice, tokens in zip(choices, held_out_tokens, strict=True)
+            for score in choice["logprobs"]["token_logprobs"][1 : len(tokens)]
+        ]
+        return -sum(scores) / len(scores)
+
+    with running_server(settings["model"], "--enable-lora", "--lora-modules", f"ours={report['model']}") as server:
+        base, tuned = loss(server, server.model), loss(server, "ours")
+    assert (base, tuned) == pytest.approx((report["initial_loss"], report["final_loss"]), abs=1e-3)
+    assert tuned < base - 0.5
 
 
 def test_an_adapter_trains_under_dp_sgd(settings):

@@ -102,6 +102,11 @@ def test_a_repeated_request_is_free_and_a_changed_one_is_charged_and_gets_new_no
     assert abs(functional.cosine_similarity(first.tensors["update"], changed.tensors["update"], dim=0)) < 0.1
 
 
+def test_images_train_privately_on_fixed_edge_features_by_default():
+    simulation = simulate(model=None, privacy={"epsilon": 50, "noise_multiplier": 1.0}, rounds=5)
+    assert simulation.task.name == "edges" and simulation.run()["final_accuracy"] > 0.9
+
+
 def test_batch_norm_trains_but_not_privately(tmp_path):
     (tmp_path / "net.py").write_text(
         "from torch import nn\n"

@@ -38,7 +38,7 @@ class Attack(NamedTuple):
 
 
 def _defences(config: Config) -> dict[str, Config]:
-    plain = replace(config, defence=None, privacy=None)
+    plain = replace(config, model=config.model or "mlp", defence=None, privacy=None)
     defence = config.defence or Defence()
     private = (
         {"privacy": config.privacy} if config.privacy_for("example") else {"privacy": Privacy(8), **PRIVATE_RECIPE}

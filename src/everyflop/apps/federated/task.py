@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +62,7 @@ def find_device(name: str) -> torch.device:
 class Task(ABC):
     """The model's tensors are views of `weights`, so writing to that vector sets the model."""
 
-    default_recipe: ClassVar[Recipe]
+    default_recipe: Recipe
 
     def __init__(self, config: Config, model: nn.Module, statistics: dict[str, Tensor]) -> None:
         self.config = config
@@ -142,7 +142,11 @@ class Classification(Task):
     def __init__(self, config: Config, schema: Schema) -> None:
         device = find_device(config.device)
         self.schema = schema
-        self.name = config.model or "mlp"
+        # Under DP-SGD every learned weight takes noise, so features that need no learning do far better.
+        private_images = schema.kind == "images" and config.privacy_for("example")
+        self.name = config.model or ("edges" if private_images else "mlp")
+        if self.name == "edges":
+            self.default_recipe = Recipe("sgd", 0.5, 125)
         with seeded_torch(config.public_seed, device):
             model = build_classifier(self.name, schema.shape, len(schema.classes)).float().to(device)
         saved = model.state_dict()

@@ -54,6 +54,8 @@ class Daemon:
 
     def stopped_error(self) -> EveryflopError:
         lines = re.sub(r"\x1b\[[0-9;]*m", "", self.log.read_text(errors="replace")).splitlines()
+        if any("Failed to activate SuperNode" in line for line in lines):
+            return EveryflopError("The server does not admit this key, or a client with it was there a minute ago.")
         causes = [line.strip() for line in lines if re.search(r"\[code|\[SSL|Error", line)]
         return EveryflopError(f"{self.title} stopped{': ' + causes[-1] if causes else ''} (see {self.log})")
 
