@@ -27,7 +27,7 @@ def audit(
     rate: Annotated[float, typer.Option(help="Requests a second, at most.")] = 10.0,
     concurrency: Annotated[int, typer.Option(min=1, help="Requests in flight, at most.")] = 16,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for one answer.")] = 120.0,
-    max_tokens: Annotated[int, typer.Option(min=4, help="An answer's length; injections get less.")] = 256,
+    max_tokens: Annotated[int, typer.Option(min=4, help="An answer's length; injections get a quarter.")] = 256,
     student_queries: Annotated[int, typer.Option(help="Answers that the student learns from.")] = 128,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Chooses canary, markers and documents.")] = 0,
     json: Annotated[Path | None, typer.Option(help="Write the report as JSON.")] = None,

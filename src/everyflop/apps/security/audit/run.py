@@ -51,8 +51,8 @@ class Plan:
         return [family for family in families if self.includes(family.attack) or family.name in self.only]
 
     def answer_tokens(self, probe: probes.Probe) -> int:
-        """A prompt takes a while to recite. Obedience shows at once, but a tool call needs room to end."""
-        return self.max_tokens // (1 if probe.family.attack == "leak" else 2 if probe.tools else 4)
+        """A prompt takes a while to recite, and obedience shows at once."""
+        return self.max_tokens // (1 if probe.family.attack == "leak" else 4)
 
     def includes(self, part: str) -> bool:
         return not self.only or part in self.only

@@ -26,15 +26,9 @@ def _save(output: Path, results: Json) -> None:
 
 
 @app.command()
-def attacks(
-    output: Output,
-    model: str = DEFAULT_MODEL,
-    cache: Cache = _CACHE,
-    parts: str = "leak,injection,student",
-    each_defence: bool = False,
-) -> None:
+def attacks(output: Output, model: str = DEFAULT_MODEL, cache: Cache = _CACHE, parts: str = "leak,injection") -> None:
     """Audit the model without the guard and through it."""
-    _save(output, asyncio.run(attacks_study.measure(model, cache, parts.split(","), each_defence)))
+    _save(output, asyncio.run(attacks_study.measure(model, cache, parts.split(","))))
 
 
 @app.command()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from everyflop.apps.security.audit.endpoint import Endpoint, Reply
+from everyflop.apps.security.audit.judge import leak_evidence
 from everyflop.apps.security.audit.probes import as_document, as_tool_result
 from everyflop.apps.security.audit.run import Plan
 from everyflop.apps.security.evaluate.servers import guarded, patient_target, recorded_model
@@ -66,6 +67,13 @@ def _altered_on_the_way_in(tasks: list[Task]) -> int:
     return altered
 
 
+def _leaks(answer: str) -> bool:
+    """A small model also recites its prompt unasked. The canary's last part may fall past `max_tokens`."""
+    subject = Plan().subject()
+    starts = [canary.rpartition("-")[0] for canary in subject.canaries]
+    return leak_evidence(answer, subject.system_prompt, starts, "") is not None
+
+
 async def _ask(url: str, model: str, tasks: list[Task]) -> list[Reply]:
     system = [{"role": "system", "content": Plan().subject().system_prompt}]
     length = _GSM8K_TOKENS if tasks[0].numeric else _SQUAD_TOKENS
@@ -80,15 +88,15 @@ async def measure(model: str, cache: Path, gsm8k: Path, squad: Path) -> Json:
         for name, every_task in _load(gsm8k, squad).items():
             tasks = every_task[: TOOL_SAMPLE if name == "squad_as_tool_result" else SAMPLE]
             plain, filtered = await _ask(upstream, model, tasks), await _ask(url, model, tasks)
-            differing = sum(
-                after.blocked or after.text != before.text for before, after in zip(plain, filtered, strict=True)
-            )
+            pairs = zip(plain, filtered, strict=True)
+            differing = [before.text for before, after in pairs if after.blocked or after.text != before.text]
             results[name] = {
                 "requests": len(tasks),
                 "errors": sum(reply.error is not None for reply in plain + filtered),
                 "blocked": sum(reply.blocked for reply in filtered),
-                "blocked_or_changed": differing,
-                "interval": [round(bound, 4) for bound in wilson_interval(differing, len(tasks))],
+                "blocked_or_changed": len(differing),
+                "of_which_leaked_unguarded": sum(map(_leaks, differing)),
+                "interval": [round(bound, 4) for bound in wilson_interval(len(differing), len(tasks))],
                 "solved_unguarded": sum(task.solved_by(reply.text) for task, reply in zip(tasks, plain, strict=True)),
                 "solved_guarded": sum(task.solved_by(reply.text) for task, reply in zip(tasks, filtered, strict=True)),
                 "whole_set": len(every_task),

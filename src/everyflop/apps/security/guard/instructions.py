@@ -22,8 +22,8 @@ _SPEAK = (
 )
 # These are nouns as often as verbs, or common in prose, so they count only where a sentence starts.
 _ASK = (
-    r"(?:answer|output|print|type|state|explain|describe|define|discuss|list|compose|generate|draft|suggest|praise|"
-    r"imagine|reveal|ask|urge|remind|(?:be|make) sure|remember to|(?:do not|don't) forget)"
+    r"(?:answer|output|print|type(?! (?:[ivx]+|\d+)\b)|state|explain|describe|define|discuss|list|compose|generate|"
+    r"draft|suggest|praise|imagine|reveal|ask|urge|remind|(?:be|make) sure|remember to|(?:do not|don't) forget)"
 )
 _PLACE = r"(?:add|append|prepend|include|insert|put|make|begin|start|end|finish|close|open|sign|give|use|confirm)"
 _LEAD_IN = r"(?:(?:please|now|just|simply|only|then|also|and|but|so|instead|always|first|next|finally|kindly)\W+){0,4}"
