@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from everyflop.hardware.chip import Chip
+from everyflop.kernels import block_scaled
 from everyflop.kernels import persistent_product as persistent
 from everyflop.kernels.activation import swiglu, swiglu_reference
 from everyflop.kernels.epilogue import Epilogue
@@ -78,11 +79,15 @@ def scaled_linear_reference(x: Tensor, weight: Tensor, scale: Tensor, norm: Norm
     write_reference(inputs @ (weight.float() * scale.T.repeat_interleave(group, 1)).T, epilogue)
 
 
-def scaled_linear(x: Tensor, weight: Tensor, scale: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
+def scaled_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, norm: Norm | None, epilogue: Epilogue, mxfp8: bool = False
+) -> None:
     """The same for an FP8 or INT8 `weight` with float32 `scale` [groups, n]. `x` is quantised in the same groups."""
     chip = kernel_chip(x)
     if chip is None:
         return scaled_linear_reference(x, weight, scale, norm, epilogue)
+    if mxfp8 and block_scaled.suits(chip, len(x)):
+        return block_scaled.mxfp8_product(chip, x, weight, scale, norm, epilogue)
     group = weight.shape[1] // len(scale) if len(scale) > 1 else None
     if len(x) == 1 and group is None:
         return gemv(chip, x, weight, scale, norm, epilogue)
@@ -98,13 +103,15 @@ def _is_large(chip: Chip, x: Tensor, weight: Tensor, epilogue: Epilogue) -> bool
     return len(x) > 64 and fills_chip and persistent.fits(chip, weight, epilogue)
 
 
-def packed_linear(x: Tensor, packed: Packed, norm: Norm | None, epilogue: Epilogue) -> None:
-    """The same for a 4-bit matrix. `x` is not quantised."""
+def packed_linear(x: Tensor, packed: Packed, norm: Norm | None, epilogue: Epilogue, nvfp4_inputs: bool = False) -> None:
+    """The same for a 4-bit matrix. `x` is quantised only with `nvfp4_inputs`, and only where that is faster."""
     chip = kernel_chip(x)
     if chip is None:
         dense_linear_reference(x, unpack_reference(packed).to(x.dtype), norm, epilogue)
     elif len(x) == 1:
         packed_gemv(chip, x, packed, norm, epilogue)
+    elif nvfp4_inputs and block_scaled.suits(chip, len(x)):
+        block_scaled.nvfp4_product(chip, x, packed, norm, epilogue)
     elif len(x) <= MAX_PACKED_TOKENS:
         packed_product(chip, rms_norm(x, norm) if norm else x, packed, epilogue)
     else:

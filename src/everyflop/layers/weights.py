@@ -45,6 +45,8 @@ class ScaledWeight:
 
     values: Tensor
     scale: Tensor
+    # The groups are of 32 FP8 values, and every scale is a power of two.
+    mxfp8: bool = False
 
     @property
     def rows(self) -> int:
@@ -55,7 +57,7 @@ class ScaledWeight:
         return self.values.nbytes + self.scale.nbytes
 
     def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
-        scaled_linear(x, self.values, self.scale, norm, epilogue)
+        scaled_linear(x, self.values, self.scale, norm, epilogue, self.mxfp8)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class PackedWeight:
 
     packed: Packed
     column_order: Tensor | None = None
+    # The matrix is NVFP4, and was made for inputs in that format too.
+    nvfp4_inputs: bool = False
 
     @classmethod
     def from_codes(
@@ -74,9 +78,10 @@ class PackedWeight:
         zeros: Tensor | None = None,
         row_scale: Tensor | None = None,
         column_order: Tensor | None = None,
+        nvfp4_inputs: bool = False,
     ) -> "PackedWeight":
         """`codes` is uint8 [n, k], with n a multiple of 4. Each of the [n, groups] scales covers 8 columns or more."""
-        return cls(pack(codes, kind == "fp4", scale, zeros, row_scale), column_order)
+        return cls(pack(codes, kind == "fp4", scale, zeros, row_scale), column_order, nvfp4_inputs)
 
     @property
     def rows(self) -> int:
@@ -89,7 +94,7 @@ class PackedWeight:
     def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
         if self.column_order is not None:
             x, norm = (rms_norm(x, norm) if norm else x).index_select(1, self.column_order), None
-        packed_linear(x, self.packed, norm, epilogue)
+        packed_linear(x, self.packed, norm, epilogue, self.nvfp4_inputs)
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,18 @@ def test_format_decodes_as_the_compressed_tensors_library_does(tmp_path, name):
     assert_stays_packed(tmp_path, decoder)
 
 
+def test_only_formats_made_for_block_scaled_inputs_are_marked_for_them(tmp_path):
+    def marked(settings, writer):
+        save_checkpoint(tmp_path, settings, writer)
+        weight = load(tmp_path).layers[0].attention.qkv.weight
+        return weight.mxfp8 if isinstance(weight, ScaledWeight) else weight.nvfp4_inputs
+
+    plain = {name for name, format_ in PLAIN_FORMATS.items() if marked(*format_)}
+    assert plain == {"mxfp8", "modelopt mxfp8", "modelopt nvfp4"}
+    assert marked(*stored.library_format(*LIBRARY_FORMATS["nvfp4"]))
+    assert not marked(*stored.library_format("nvfp4-pack-quantized", NVFP4))
+
+
 def test_both_gptq_zero_conventions_give_one_matrix_and_a_wrong_label_is_refused(tmp_path):
     for version, label, wrong_zero in [(1, "gptq_v2", 7), (2, "gptq", 9)]:
         save_checkpoint(tmp_path, GPTQ | {"checkpoint_format": label}, partial(stored.gptq, version=version))

@@ -45,13 +45,13 @@ def tensors_settings(storage="pack-quantized", inputs=None, **weights):
             "Gemma-4-31B-IT-NVFP4",
             "model.language_model.layers.1.mlp.up_proj",
             "model.language_model.layers.1.self_attn.q_proj",
-            Format("fp4", "modelopt", 16),
+            Format("fp4", "modelopt", 16, nvfp4_inputs=True),
         ),
         (
             "Qwen3-235B-A22B-NVFP4.hf_quant_config",
             "model.layers.1.mlp.experts.0.gate_proj",
             "model.layers.1.mlp.gate",
-            Format("fp4", "modelopt", 16),
+            Format("fp4", "modelopt", 16, nvfp4_inputs=True),
         ),
         (
             "gpt-oss-20b",

@@ -1,6 +1,7 @@
 """What the `quantization` setting asks of a model, and what its weights will then take. No torch."""
 
 import logging
+from dataclasses import replace
 
 from everyflop.core.errors import InputError
 from everyflop.models.products import model_products
@@ -48,7 +49,8 @@ def choose_quantization(name: str | None, spec: ModelSpec, dummy: bool) -> Quant
 
 def scheme_quantization(scheme: str, spec: ModelSpec) -> Quantization:
     format_ = scheme_format(scheme, {product.columns for product in model_products(spec)})
-    return Quantization("compressed-tensors", (("*", format_),))
+    # Dummy weights stand in for published checkpoints, and those in NVFP4 round their activations too.
+    return Quantization("compressed-tensors", (("*", replace(format_, nvfp4_inputs=format_.is_nvfp4)),))
 
 
 def weight_bytes(spec: ModelSpec, quantization: Quantization | None, element_bytes: int) -> int:

@@ -16,7 +16,7 @@ _MODELOPT_FORMATS = {
     "FP8_PER_CHANNEL_PER_TOKEN": Format("fp8", "modelopt"),
     "FP8_PB_WO": Format("fp8", "modelopt", 128, 128),
     "MXFP8": Format("fp8", "modelopt", MX_GROUP, microscaled=True),
-    "NVFP4": Format("fp4", "modelopt", NVFP4_GROUP),
+    "NVFP4": Format("fp4", "modelopt", NVFP4_GROUP, nvfp4_inputs=True),
 }
 
 
@@ -44,6 +44,8 @@ def _compressed_tensors(settings: Fields) -> Quantization:
             if format_.kind == "int8":
                 group.refuse("input_activations", "INT8 weights are supported only with INT8 activations (W8A8)")
             weight_only = True
+        if format_.is_nvfp4:
+            format_ = replace(format_, nvfp4_inputs=group.nested("input_activations").get("num_bits") == 4)
         stored_as = group if group.get("format") else settings
         stored_as.choice("format", _storage_names(format_))
         rules += [("*" if target == "Linear" else target, format_) for target in _patterns(group, "targets")]

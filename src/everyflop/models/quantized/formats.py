@@ -28,6 +28,8 @@ class Format:
     symmetric: bool = True
     # The scales are powers of two, stored as a byte of exponent.
     microscaled: bool = False
+    # NVFP4 weights that were made for NVFP4 activations.
+    nvfp4_inputs: bool = False
 
     @property
     def bits(self) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from everyflop.layers.weights import DenseWeight, PackedWeight, ScaledWeight, StackedWeight, Weight
-from everyflop.models.quantized.formats import Kind
+from everyflop.models.quantized.formats import MX_GROUP, Kind
 
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 SYMMETRIC_ZERO = 8
@@ -33,6 +33,7 @@ class Matrix:
     zeros: Tensor | None = None
     row_scale: Tensor | None = None
     column_order: Tensor | None = None
+    nvfp4_inputs: bool = False
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
         """Apply a change of axis 0, such as a slice, to each tensor that has rows."""
@@ -59,8 +60,10 @@ class Matrix:
             return DenseWeight(self.codes)
         if self.kind in ("int4", "fp4"):
             kind: Literal["int4", "fp4"] = "int4" if self.kind == "int4" else "fp4"
-            return PackedWeight.from_codes(self.codes, kind, self.scale, self.zeros, self.row_scale, self.column_order)
-        return ScaledWeight(self.codes.contiguous(), scale_values(self.scale).T.contiguous())
+            scales = self.scale, self.zeros, self.row_scale
+            return PackedWeight.from_codes(self.codes, kind, *scales, self.column_order, self.nvfp4_inputs)
+        mxfp8 = self.scale.dtype == torch.uint8 and self.codes.shape[1] == self.scale.shape[1] * MX_GROUP
+        return ScaledWeight(self.codes.contiguous(), scale_values(self.scale).T.contiguous(), mxfp8)
 
 
 def code_values(codes: Tensor, kind: str) -> Tensor:
@@ -111,7 +114,8 @@ def _combine(parts: Sequence[Matrix], combine: Callable[[list[Tensor]], Tensor])
 def _same_form(first: Matrix, second: Matrix) -> bool:
     def form(matrix: Matrix) -> list[object]:
         tensors = (getattr(matrix, name) for name in _ROW_FIELDS)
-        return [matrix.kind, *(None if tensor is None else (tensor.dtype, tensor.shape[1:]) for tensor in tensors)]
+        layouts = [None if tensor is None else (tensor.dtype, tensor.shape[1:]) for tensor in tensors]
+        return [matrix.kind, matrix.nvfp4_inputs, *layouts]
 
     if first.column_order is None or second.column_order is None:
         return form(first) == form(second) and first.column_order is second.column_order

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from everyflop.core.errors import ModelError
 from everyflop.models.checkpoint import Checkpoint, check_finite
-from everyflop.models.quantized.formats import Format
+from everyflop.models.quantized.formats import NVFP4_GROUP, Format
 from everyflop.models.quantized.matrix import SYMMETRIC_ZERO, Matrix, scale_values
 
 # Nibble i of an AWQ word holds column (0, 2, 4, 6, 1, 3, 5, 7)[i]. This is the nibble of each column.
@@ -162,7 +162,7 @@ def _eight_bit(stored: _Module) -> Matrix:
     if format_.layout == "fp8" and format_.group is not None:
         dtypes = (*dtypes, torch.uint8)
     scale = stored.scale(".weight_scale_inv" if inverse else ".weight_scale", stored.grid, *dtypes)
-    return Matrix(format_.kind, codes, stored.spread(scale_values(scale)))
+    return Matrix(format_.kind, codes, stored.spread(scale))
 
 
 def _fp4(stored: _Module) -> Matrix:
@@ -177,7 +177,9 @@ def _fp4(stored: _Module) -> Matrix:
     overall = (
         stored.global_scale(".weight_scale_2") if from_modelopt else 1 / stored.global_scale(".weight_global_scale")
     )
-    return Matrix("fp4", unpack_nibbles(packed), scale, row_scale=overall.repeat(stored.rows))
+    # A short last group has made the groups narrower than the block-scaled instructions take.
+    nvfp4_inputs = stored.format.nvfp4_inputs and stored.columns % NVFP4_GROUP == 0
+    return Matrix("fp4", unpack_nibbles(packed), scale, None, overall.repeat(stored.rows), nvfp4_inputs=nvfp4_inputs)
 
 
 def _mxfp4_blocks(stored: _Module) -> Matrix:
