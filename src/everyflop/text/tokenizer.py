@@ -48,6 +48,8 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in decoder_steps
         self._byte_fallback = "ByteFallback" in decoder_steps
         self._bytes: dict[int, bytes] = {}
+        # Every truth test of a tokenizer asks for its length.
+        self._size: int = backend.get_vocab_size()
 
     @classmethod
     def from_folder(cls, folder: str | Path, chat_template: str | None = None) -> "Tokenizer":
@@ -62,7 +64,7 @@ class Tokenizer:
         return cls(backend, named, {"default": _given_template(chat_template)})
 
     def __len__(self) -> int:
-        return self.backend.get_vocab_size()
+        return self._size
 
     @property
     def chat_template(self) -> str | None:
