@@ -2,7 +2,8 @@
 
     python benchmarks/http_overhead.py --model FOLDER_WITH_CONFIG --json http_overhead.json
 
-Weights are random. The client is one process on the same machine, and its own work counts as overhead.
+Weights are random, and the client is one process on the same machine. The first token is timed twice: on a plain
+socket, which shows what the server adds, and through aiohttp, which adds the client's own work.
 """
 
 import argparse
@@ -110,7 +111,7 @@ def make_prompts(tokenizer_folder, how_many):
 
 def split(prompts, concurrency):
     """Those for warming up, for the first-token time and for the rate."""
-    timed_from = concurrency + FIRST_TOKEN_SAMPLES
+    timed_from = concurrency + 2 * FIRST_TOKEN_SAMPLES
     return prompts[:concurrency], prompts[concurrency:timed_from], prompts[timed_from:]
 
 
@@ -142,10 +143,29 @@ def measure_offline(settings, prompts):
     }
 
 
+def request_body(text, max_tokens):
+    body = {"prompt": text, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "add_special_tokens": False}
+    return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def first_token_on_socket(connection, text):
+    """Seconds from the request's first byte to the end of the first token's event."""
+    body = json.dumps(request_body(text, 2)).encode()
+    request = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    time.sleep(PAUSE_S)
+    began, first, received = time.perf_counter(), None, b""
+    connection.sendall(request)
+    while not received.endswith(b"\r\n0\r\n\r\n"):
+        block = connection.recv(65536)
+        received += block
+        assert block and received.startswith(b"HTTP/1.1 200"), received
+        first = first or (time.perf_counter() if b"}\n\n" in received else None)
+    return first - began
+
+
 async def stream(session, text, max_tokens):
     """Seconds to the first chunk, and the number of chunks."""
-    body = {"prompt": text, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "add_special_tokens": False}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    body = request_body(text, max_tokens)
     began, first, blocks = time.perf_counter(), None, []
     async with session.post("/v1/completions", json=body) as response:
         async for block in response.content.iter_any():
@@ -178,8 +198,10 @@ async def measure_http(settings, prompts, server):
             except aiohttp.ClientConnectorError:
                 await asyncio.sleep(0.1)
         await closed_loop(warm_up, 16)
+        with socket.create_connection(("127.0.0.1", settings.port), timeout=10) as connection:
+            on_socket_s = [first_token_on_socket(connection, text) for text, _ in singles[:FIRST_TOKEN_SAMPLES]]
         first_token_s = []
-        for text, _ in singles:
+        for text, _ in singles[FIRST_TOKEN_SAMPLES:]:
             await asyncio.sleep(PAUSE_S)
             first_token_s.append((await stream(session, text, 2))[0])
         processes = {"server": psutil.Process(server.pid), "client": psutil.Process()}
@@ -189,7 +211,8 @@ async def measure_http(settings, prompts, server):
         seconds, tokens = time.perf_counter() - began, len(batch) * OUTPUT_TOKENS
     return {
         "tokens_per_s": tokens / seconds,
-        "first_token_ms": 1000 * statistics.median(first_token_s),
+        "first_token_ms": 1000 * statistics.median(on_socket_s),
+        "first_token_through_aiohttp_ms": 1000 * statistics.median(first_token_s),
         "tokens_per_chunk": tokens / chunks,
     } | {
         f"{name}_cpu_us_per_token": 1e6 * (sum(process.cpu_times()[:2]) - cpu_before[name]) / tokens
@@ -241,7 +264,7 @@ def main():
             tokenizer=options.tokenizer or scratch,
             engine_class="http_overhead:PacedEngine" if options.paced else ServerSettings.engine_class,
         )
-        prompts = make_prompts(settings.tokenizer, options.concurrency + FIRST_TOKEN_SAMPLES + options.num_prompts)
+        prompts = make_prompts(settings.tokenizer, options.concurrency + 2 * FIRST_TOKEN_SAMPLES + options.num_prompts)
         offline, http = measure(settings, prompts, options.timeout)
     share, added_ms = http["tokens_per_s"] / offline["tokens_per_s"], http["first_token_ms"] - offline["first_token_ms"]
     workload = {"concurrency": options.concurrency, "prompts": options.num_prompts}
@@ -253,6 +276,8 @@ def main():
     for name, row in (("offline", offline), ("HTTP", http)):
         print(f"{name:8}{row['tokens_per_s']:>10,.0f}{row['first_token_ms']:>18.2f}")
     print(f"{'':8}{share:>10.1%}{added_ms:>+18.2f}")
+    with_client_ms = http["first_token_through_aiohttp_ms"] - offline["first_token_ms"]
+    print(f"With aiohttp's client in place of a plain socket, the first token is {with_client_ms:+.2f} ms")
     server_us, client_us = http["server_cpu_us_per_token"], http["client_cpu_us_per_token"]
     print(f"CPU a token: {server_us:.1f} us in the HTTP process, {client_us:.1f} us in the client")
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 _LENGTH = struct.Struct("<Q")
+_READ_BYTES = 1 << 16
 
 
 def _frame(message: Any) -> bytes:
@@ -101,9 +102,11 @@ class Parent:
         """Every message that has arrived; with `wait`, at least one."""
         messages: list[Any] = []
         while self._poller.poll(None if wait and not messages else 0):
-            data = self._socket.recv(1 << 18)
+            data = self._socket.recv(_READ_BYTES)
             if not data:
                 raise ConnectionResetError
             self._buffer += data
             messages += _take_messages(self._buffer)
+            if messages and len(data) < _READ_BYTES:
+                break
         return messages

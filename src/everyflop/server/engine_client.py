@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from everyflop.core.errors import EveryflopError, ModelError, RequestError
-from everyflop.core.request import EngineInfo
+from everyflop.core.request import EngineInfo, Request
 from everyflop.server.channel import Child
 from everyflop.server.engine_messages import (
     HEARTBEAT_S,
@@ -115,10 +115,11 @@ class EngineClient:
             if healthy and status is not None and status > 0:
                 raise EveryflopError(f"The engine failed as it stopped ({_describe(status)}).")
 
-    def submit(self, generation: Generation) -> None:
-        if self.unavailable:
-            raise ApiError(503, self.unavailable)
-        self._send(Add([choice.request for choice in generation.choices]))
+    def submit(self, requests: list[Request]) -> None:
+        """Call `follow` before the next await."""
+        self._send(Add(requests))
+
+    def follow(self, generation: Generation) -> None:
         self._choices.update((choice.request.id, choice) for choice in generation.choices)
 
     def withdraw(self, generation: Generation) -> None:

@@ -1,7 +1,7 @@
 """One generation over HTTP, streamed or not. A protocol only says how to read the request and write the answer."""
 
 import asyncio
-import secrets
+import random
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -46,7 +46,7 @@ def typed_event(kind: str, **fields: Any) -> bytes:
 
 
 def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+    return f"{prefix}{random.getrandbits(96):024x}"
 
 
 class Exchange(ABC):
@@ -85,7 +85,7 @@ class Exchange(ABC):
         return "structured_outputs" if self.job.params.structured_outputs else "tools"
 
     def new_call_id(self, prefix: str) -> str:
-        return secrets.token_hex(5)[:9] if self.model.tool_format is MISTRAL else new_id(prefix)
+        return new_id("")[:9] if self.model.tool_format is MISTRAL else new_id(prefix)
 
     @classmethod
     def checked(cls, model: ServedModel, body: Any) -> "Exchange":

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import count
 from typing import TypeVar
@@ -75,7 +75,8 @@ class Service:
     async def _read(self, request: web.Request, blocks: list[bytes]) -> None:
         size, timeout_s = 0, self.settings.client_timeout_s
         try:
-            async with asyncio.timeout(timeout_s):
+            # Most bodies arrive with their headers, and need no timer.
+            async with nullcontext() if request.content.is_eof() else asyncio.timeout(timeout_s):
                 while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
                     if not (block := await request.content.readany()):
                         return
@@ -102,8 +103,11 @@ class Service:
             raise ApiError(429, f"The queue is full, with {self._open_sequences:,} sequences. Try again shortly.")
         # Looked up only now: the name may have been unloaded or replaced while the request was prepared.
         adapter = self.model.adapters.get(self.model.resolve_name(model_name))
-        generation = self._new_generation(job, adapter.key if adapter else None, arrived_at)
-        self.engine.submit(generation)
+        requests = self._requests(job, adapter.key if adapter else None)
+        # The engine gets going while the text side is set up.
+        self.engine.submit(requests)
+        generation = self._new_generation(job, requests, arrived_at)
+        self.engine.follow(generation)
         self._open_sequences += sequences
         try:
             yield generation
@@ -112,17 +116,21 @@ class Service:
             self.engine.withdraw(generation)
             generation.close()
 
-    def _new_generation(self, job: Job, adapter: str | None, arrived_at: float) -> Generation:
-        generation, tokenizer = Generation(self.metrics, arrived_at), self.model.tokenizer
+    def _requests(self, job: Job, adapter: str | None) -> list[Request]:
         params = replace(job.params, structured_outputs=None) if job.params.structured_outputs else job.params
-        for prompt in job.prompts:
-            for sample in range(params.n):
-                request = Request(
-                    next(self._request_ids), prompt, params, sample, job.cache_salt, job.grammar, adapter=adapter
-                )
-                detokenizer = Detokenizer(tokenizer, prompt, params, job.marker_ids) if tokenizer else None
-                parser = job.new_parser() if job.new_parser else None
-                generation.choices.append(Choice(generation, request, detokenizer, parser))
+        return [
+            Request(next(self._request_ids), prompt, params, sample, job.cache_salt, job.grammar, adapter=adapter)
+            for prompt in job.prompts
+            for sample in range(params.n)
+        ]
+
+    def _new_generation(self, job: Job, requests: list[Request], arrived_at: float) -> Generation:
+        generation, tokenizer = Generation(self.metrics, arrived_at), self.model.tokenizer
+        for request in requests:
+            prompt = request.prompt_token_ids
+            detokenizer = None if tokenizer is None else Detokenizer(tokenizer, prompt, job.params, job.marker_ids)
+            parser = job.new_parser() if job.new_parser else None
+            generation.choices.append(Choice(generation, request, detokenizer, parser))
         return generation
 
     async def close(self) -> None:
