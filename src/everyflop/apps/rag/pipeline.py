@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from everyflop.apps.rag.language import squeeze
 from everyflop.apps.rag.models import Chat, Models
 from everyflop.apps.rag.planning import Part, plan, second_query
-from everyflop.apps.rag.prompts import answering_chat, is_refusal
+from everyflop.apps.rag.prompts import answering_chat, is_refusal, without_tags
 from everyflop.apps.rag.records import Answer, Citation, Hit
 from everyflop.apps.rag.retrieval import rerank, search
 from everyflop.apps.rag.settings import Settings
@@ -134,7 +134,7 @@ class Pipeline:
             # Neither validator can tell a right "yes" from a wrong one, so the document speaks for itself.
             attempt.citations = [passing[0].cite(squeeze(passing[0].quote.of(passing[0].passage.text)))]
         elif passing:
-            claims = supported_claims(self.models, inquiry.part.question, attempt.draft or "", passing)
+            claims = supported_claims(self.models, inquiry.part.question, without_tags(attempt.draft or ""), passing)
             attempt.in_generator_words = bool(claims)
             attempt.citations = claims or [passing[0].cite(passing[0].text)]
 

@@ -36,5 +36,10 @@ def judging_chat(chat: Chat, draft: str) -> Chat:
     return [*chat, {"role": "assistant", "content": _inert(draft)}, {"role": "user", "content": request}]
 
 
+def without_tags(draft: str) -> str:
+    """A small model that copies a sentence may copy the prompt's tags with it."""
+    return re.sub(r"</?passage>", " ", draft)
+
+
 def is_refusal(draft: str) -> bool:
     return bool(_REFUSAL.search(draft))

@@ -19,7 +19,7 @@ from everyflop.core.errors import EveryflopError, InputError
 FORMAT_VERSION = 1
 DATABASE_NAME = "store.sqlite"
 # BM25 costs time for every chunk that matches, and the commonest words add the least to it.
-_MAX_POSTINGS = 20_000
+_MAX_POSTINGS = 10_000
 _MAX_QUERY_WORDS = 32
 
 _SCHEMA = (
