@@ -14,6 +14,7 @@ from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.linear import dense_linear, dense_linear_reference, packed_linear, scaled_linear
 from everyflop.kernels.logit_edits import edit_logits, edit_logits_reference, mask_logits, mask_logits_reference
+from everyflop.kernels.lora import TILE_TOKENS, AdapterBank, add_adapters, add_adapters_reference
 from everyflop.kernels.norm import Norm
 from everyflop.kernels.packing import pack, unpack_reference
 from everyflop.kernels.paged_batch import paged_batch, paged_batch_reference
@@ -112,6 +113,12 @@ def _embedding_inputs(draw: Draw) -> tuple[Tensor, ...]:
     return draw.integers([3, -2, 0]), draw.integers([1, 7]), draw.normal(8, HIDDEN), draw.normal(3, HIDDEN)
 
 
+def _adapter_inputs(draw: Draw) -> tuple[Any, ...]:
+    bank = AdapterBank(draw.normal(2, 3, 16, HIDDEN) / 64, draw.normal(2, 300, 16) / 4, draw.integers([0, 1, 2] * 100))
+    tiles = [[*tile, *[-1] * (1 + TILE_TOKENS - len(tile))] for tile in ([1, 0, 3], [0, 2], [])]
+    return draw.normal(4, 300), draw.normal(4, HIDDEN), bank, draw.integers(tiles)
+
+
 def _logits(draw: Draw) -> Tensor:
     return draw.normal(3, VOCABULARY, dtype=FP32) * 4
 
@@ -166,6 +173,8 @@ def _cases() -> Iterator[Case]:
 
     run, reference = (partial(_rope_results, append) for append in (rope_append, rope_append_reference))
     yield Case("rope_append", _rope_inputs, run, reference, LAYER_TOLERANCE)
+    add, add_reference = _in_place(0, add_adapters, add_adapters_reference)
+    yield Case("add_adapters", _adapter_inputs, add, add_reference, LAYER_TOLERANCE)
     yield Case("sample", _sample_inputs, _sample, sample_reference, 0.0)
     yield Case("truncation_floors", _truncation_inputs, truncation_floors, truncation_floors_reference, 0.0)
     for name, inputs, (run_in_place, reference_in_place) in (

@@ -72,9 +72,9 @@ def paged_batch(
     is_long = tokens > MAX_SHORT_QUERY and planner.long_rows >= planner.group
     tile_tokens = (planner.long_rows if is_long else planner.short_rows) // planner.group
     whole_tiles, capacity = batch * triton.cdiv(tokens, tile_tokens), page_table.shape[1] * page_size
-    splits = (
-        1 if is_long else max(1, min(planner.spare_tiles // whole_tiles, capacity // MIN_SPLIT_CONTEXT, MAX_SPLITS))
-    )
+    # Lengths may be uneven, so take all the splits that the kernel has buffers for: twice the spare tiles.
+    most_splits = min(2 * planner.spare_tiles // whole_tiles, capacity // MIN_SPLIT_CONTEXT, MAX_SPLITS)
+    splits = 1 if is_long else max(1, most_splits)
     tiles = lengths.new_empty(whole_tiles * splits, TILE_FIELDS)
     sizes = len(tiles), tokens, tile_tokens, splits, capacity, MIN_SPLIT_CONTEXT, TILE_FIELDS, BLOCK
     launch(_cut_tiles_kernel, (triton.cdiv(len(tiles), BLOCK),), lengths.contiguous(), tiles, *sizes)

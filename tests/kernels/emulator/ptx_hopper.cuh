@@ -38,17 +38,21 @@ struct Corner {
   int column, row, head = 0, outer = 0;
 };
 
-inline u8* swizzled_byte(int rank, u32 address) { return machine::blocks[rank].shared + (address ^ (address >> 3 & 0x70)); }
+inline u8* swizzled_byte(int rank, u32 address) {
+  return machine::blocks[rank].shared + (address ^ (address >> 3 & 0x70));
+}
 
 // Calls visit(byte in shared memory, byte in the tensor or null) for the whole box.
 template <class Visit>
 void for_box(const TensorMap& map, Corner at, int rank, u32 address, Visit visit) {
   const auto inside = [&](int axis, i64 index) { return 0 <= index && index < map.sizes[axis]; };
   for (int row = 0; row < map.box_rows; ++row) {
-    const i64 start = map.address + (at.row + row) * map.strides[0] + at.head * map.strides[1] + at.outer * map.strides[2];
+    const i64 start =
+        map.address + (at.row + row) * map.strides[0] + at.head * map.strides[1] + at.outer * map.strides[2];
     for (int byte = 0; byte < 128; ++byte) {
       const i64 offset = at.column * map.item_bytes + byte;
-      const bool held = inside(0, offset / map.item_bytes) && inside(1, at.row + row) && inside(2, at.head) && inside(3, at.outer);
+      const bool held =
+          inside(0, offset / map.item_bytes) && inside(1, at.row + row) && inside(2, at.head) && inside(3, at.outer);
       visit(swizzled_byte(rank, address + 128 * row + byte), held ? reinterpret_cast<u8*>(start + offset) : nullptr);
     }
   }
@@ -68,7 +72,9 @@ inline void tma_load(void* shared, const TensorMap& map, Corner at, Barrier& bar
 
 inline void tma_store(const TensorMap& map, Corner at, const void* shared) {
   machine::current->stores.open.push_back([=] {
-    for_box(map, at, machine::current->rank, shared_address(shared), [](const u8* from, u8* to) { if (to) *to = *from; });
+    for_box(map, at, machine::current->rank, shared_address(shared), [](const u8* from, u8* to) {
+      if (to) *to = *from;
+    });
   });
   machine::current->stores.commit();
 }

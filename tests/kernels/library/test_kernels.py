@@ -13,6 +13,7 @@ from everyflop.hardware.chip import CHIPS, chip_of
 from everyflop.kernels import attention, matmul, paged_attention, scaled_matmul, top_k
 from everyflop.kernels import check_library as cases
 from everyflop.kernels.check_case import FP8_SUMS, ROUNDING, Draw, PoisonedMemory, error
+from everyflop.kernels.cuda import hopper_attention
 from everyflop.kernels.cuda.products import LADDER
 from everyflop.kernels.launch import kernel_chip
 from tests.kernels.devices import DEVICE, FP8, HALF, ON_GPU, ints, randn
@@ -61,6 +62,13 @@ def test_cuda_kernel_matches_its_reference(case):
 def test_hopper_attention_matches_float64(case):
     with cuda_kernels():
         check(case)
+
+
+@CUDA
+def test_hopper_attention_covers_every_head_when_their_keys_overflow_l2(monkeypatch):
+    monkeypatch.setattr(hopper_attention, "L2_BUDGET_BYTES", 160_000)
+    with cuda_kernels():
+        check(cases.attention_case([260] * 2, [260] * 2, (5, 5), 64))
 
 
 @pytest.mark.kernel

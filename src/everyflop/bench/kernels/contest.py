@@ -69,7 +69,7 @@ def run_contest(contest: Contest, chip: Chip, device: torch.device, ceilings: Ce
         except Exception as raised:
             if contender.role == "ours":
                 raise
-            entry.note = f"did not run: {str(raised).strip()[:200]}"
+            entry.note = "did not run: " + str(raised).strip().partition("\n")[0][:200]
 
     torch.cuda.empty_cache()
     seconds = time_in_turns(calls)

@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.ticker import NullLocator, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
 from everyflop.bench.kernels.results import ContestResult, KernelResults
 from everyflop.bench.report.charts import COLOURS, GREY, MARKERS
@@ -36,7 +36,7 @@ def write_plot(path: Path, results: KernelResults) -> None:
             suites.setdefault(contest.name, []).append(contest)
     if not suites:
         raise InputError("The results hold no times to plot.")
-    heights = [3.2 if name in COOKBOOK else 1 + 0.25 * sum(len(c.entries) for c in cs) for name, cs in suites.items()]
+    heights = [3.5 if name in COOKBOOK else 1 + 0.25 * sum(len(c.entries) for c in cs) for name, cs in suites.items()]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(10, sum(heights)), layout="constrained")
         panels = figure.subfigures(len(suites), squeeze=False, height_ratios=heights)[:, 0]
@@ -80,10 +80,19 @@ def _curves(panel: SubFigure, contests: list[ContestResult]) -> None:
             sizes, times, memory = zip(*points, strict=True)
             style = f"{MARKERS[number % len(MARKERS)]}{'--' if role == 'peer' else '-'}"
             for axes, values in ((time_axes, times), (memory_axes, memory)):
-                axes.loglog(sizes, values, style, color=ROLE_COLOURS[role], label=name, markersize=4)
+                axes.loglog(
+                    sizes,
+                    values,
+                    style,
+                    color=ROLE_COLOURS[role],
+                    label=name + " (ours)" * (role == "ours"),
+                    markersize=4,
+                )
     for axes, label in ((time_axes, "time, us"), (memory_axes, "peak memory, MiB")):
         axes.set(xlabel="tokens", ylabel=label, xticks=[contest.size for contest in contests])
-        axes.xaxis.set_minor_locator(NullLocator())
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_minor_locator(NullLocator())
+            axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
         axes.grid(color="#e5e7eb")
-    time_axes.legend(frameon=False)
+    panel.legend(*time_axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)

@@ -13,6 +13,7 @@ from everyflop.kernels.cuda.products import BARRIER_BYTES, OUT_BUFFER_BYTES
 from everyflop.kernels.launch import launch
 
 TILE_QUERIES = 128
+STAGES = 2
 # Keys and values that the blocks in flight may share. An H100 has 50 MB of L2.
 L2_BUDGET_BYTES = 32 << 20
 
@@ -31,47 +32,35 @@ class Problem(ctypes.Structure):
     )
 
 
-def attention_kernel(chip: Chip, head_dim: int, group: int, dtype: torch.dtype, **tuning: int) -> CudaKernel:
-    head = next(width for width in (64, 128, 256) if head_dim <= width)
-    defines = {"HEAD": head, "TILE_KEYS": 64 if head == 256 else 128, "STAGES": 2, "CLUSTER": 2 - group % 2}
-    defines |= {"Q_IN_REGISTERS": 0, "TAKE_TURNS": 1, "HEADROOM": 8, "SPLIT": 1} | tuning
-    if dtype == torch.float16:
-        defines["FLOAT16"] = 1
-    rows = TILE_QUERIES + 2 * defines["STAGES"] * defines["TILE_KEYS"]
-    shared_bytes = rows * head * dtype.itemsize + 2 * OUT_BUFFER_BYTES + BARRIER_BYTES
-    return CudaKernel.of("attention.cu", "attention", chip, 384, shared_bytes, **defines)
-
-
-def hopper_attention(
-    chip: Chip, problem: AttentionProblem, out: Tensor, log_sum_exp: Tensor | None, **tuning: int
-) -> None:
+def hopper_attention(chip: Chip, problem: AttentionProblem, out: Tensor, log_sum_exp: Tensor) -> None:
     """The tensors' rows must be aligned."""
     q, k, v, query_starts, key_starts = problem[:5]
     heads, head_dim = q.shape[2:]
-    kernel = attention_kernel(chip, head_dim, problem.group, q.dtype, **tuning)
-    cluster, tile_keys = (dict(kernel.defines)[name] for name in ("CLUSTER", "TILE_KEYS"))
+    width = next(width for width in (64, 128, 256) if head_dim <= width)
+    tile_keys = 64 if width == 256 else 128
+    defines = {"HEAD": width, "TILE_KEYS": tile_keys, "STAGES": STAGES, "CLUSTER": 1}
+    if q.dtype == torch.float16:
+        defines["FLOAT16"] = 1
+    tile_bytes = (TILE_QUERIES + 2 * STAGES * tile_keys) * width * q.element_size()
+    shared_bytes = tile_bytes + 2 * OUT_BUFFER_BYTES + BARRIER_BYTES
+
     slots = problem.slots(TILE_QUERIES)
     head_bytes = 2 * k.shape[0] * k.shape[1] * head_dim * k.element_size() // problem.sequences
-    band = min(heads, max(1, L2_BUDGET_BYTES // max(1, head_bytes)) * problem.group) // cluster
+    band = min(heads, max(1, L2_BUDGET_BYTES // max(1, head_bytes)) * problem.group)
 
     def sequences(tensor: Tensor, starts: Tensor | None) -> Sequences:
-        return Sequences(_address(starts), problem.sequences, tensor.shape[1])
+        return Sequences(None if starts is None else starts.data_ptr(), problem.sequences, tensor.shape[1])
 
-    packed = query_starts is not None
-    boxes = ((q, TILE_QUERIES), (k, tile_keys // cluster), (v, tile_keys // cluster), (out, 16))
+    boxes = ((q, TILE_QUERIES), (k, tile_keys), (v, tile_keys), (out, 16))
     launch(
-        kernel,
-        (min(heads * slots, chip.sm_count // cluster * cluster),),
-        *(_tensor_map(tensor, rows, packed) for tensor, rows in boxes),
+        CudaKernel.of("attention.cu", "attention", chip, 384, shared_bytes, **defines),
+        (min(heads * slots, chip.sm_count),),
+        *(_tensor_map(tensor, rows, packed=query_starts is not None) for tensor, rows in boxes),
         Problem(
-            *(sequences(q, query_starts), sequences(k, key_starts), _address(log_sum_exp)),
+            *(sequences(q, query_starts), sequences(k, key_starts), log_sum_exp.data_ptr()),
             *(heads, problem.group, problem.behind, problem.ahead, slots, band, problem.scale * math.log2(math.e)),
         ),
     )
-
-
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
 
 
 def _tensor_map(tensor: Tensor, box_rows: int, packed: bool) -> TensorMap:

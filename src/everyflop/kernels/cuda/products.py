@@ -50,7 +50,6 @@ class Step:
     persistent: bool = False
     fp8: bool = False
     cluster: int = 1
-    tuning: tuple[tuple[str, int], ...] = ()
 
     @property
     def name(self) -> str:
@@ -71,7 +70,7 @@ class Step:
             defines["OUT_BUFFERS"] = (chip.shared_memory_bytes - shared_bytes) // OUT_BUFFER_BYTES
             shared_bytes += defines["OUT_BUFFERS"] * OUT_BUFFER_BYTES
         defines |= {name: 1 for name, wanted in (("FP8", self.fp8), ("FLOAT16", out_dtype == torch.float16)) if wanted}
-        return CudaKernel.of(self.source, self.name, chip, self.threads, shared_bytes, **(defines | dict(self.tuning)))
+        return CudaKernel.of(self.source, self.name, chip, self.threads, shared_bytes, **defines)
 
 
 PERSISTENT = Step("ladder/13_persistent_clusters.cu", 128, 256, 384, 4, hopper=True, persistent=True, cluster=2)

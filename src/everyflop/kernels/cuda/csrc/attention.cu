@@ -1,11 +1,14 @@
 // Flash attention for Hopper. A block stays on its SM and takes tiles of 128 queries of one head. Its producer streams
 // K and V. Each consumer runs the softmax of one tile of keys while the tensor cores multiply for the tile before it.
-// The blocks of a cluster take heads that share their keys, and fetch them once.
 // The launcher defines HEAD (64, 128 or 256; TMA pads a narrower head with zeros), TILE_KEYS and STAGES.
 #include "hopper.cuh"
 #include "softmax.cuh"
 
 constexpr int TILE_QUERIES = 128, PANELS = HEAD / 64;
+// Queries in registers spare shared memory's bandwidth, but the widest head has no room for them.
+constexpr bool Q_IN_REGISTERS = HEAD <= 128;
+// The narrowest head is bound by its softmax, so there is nothing to wait for.
+constexpr bool TAKE_TURNS = HEAD > 64;
 
 // One side's sequences: `count` of `length` tokens each, or, with `starts`, packed into `length` tokens in all.
 struct Sequences {
@@ -13,8 +16,8 @@ struct Sequences {
   int count, length;
 };
 
-// For packed sequences, the tensor map's rows end where the sequence ends, and `outer` slides that end along the tokens.
-// So TMA itself keeps a tile from reading or writing the next sequence.
+// For packed sequences, the tensor map's rows end where the sequence does, and `outer` slides that end along the
+// tokens. So TMA itself keeps a tile from reading or writing the next sequence.
 struct Span {
   int length, first_row, outer;
   i64 first_token;
@@ -36,7 +39,7 @@ struct Problem {
   float* log_sum_exp;
   int heads, group;    // `group` query heads share a head of keys.
   int behind, ahead;   // How far a query sees, from its own position among the keys.
-  int slots, band;     // Tiles of queries for each head; clusters' heads whose keys fit in L2 together.
+  int slots, band;     // Tiles of queries for each head, and the heads whose keys fit in L2 together.
   float scale_log2;
 };
 
@@ -58,27 +61,30 @@ DEVICE Position sequence_and_tile(const Sequences& all, int slot) {
   return {low, slot - all.starts[low] / TILE_QUERIES - low};
 }
 
-// Late queries see the most keys, so they go first, and the clusters take turns in alternating order to even out.
+// A causal tile costs more the later it stands. Sequences are walked down and up in turn, so cost never jumps along the
+// list, and the blocks deal the list out forwards and backwards in turn, so each gets about the same.
 template <class Visit>
 DEVICE void for_my_work(const Problem& problem, Visit visit) {
-  const int clusters = gridDim.x / CLUSTER, cluster_heads = problem.heads / CLUSTER;
-  int turn = blockIdx.x / CLUSTER;
-  for (int first = 0; first + turn < cluster_heads * problem.slots; first += clusters, turn = clusters - 1 - turn) {
-    const Position place = banded_order(first + turn, cluster_heads, problem.slots, problem.band);
-    const auto [sequence, tile] = sequence_and_tile(problem.queries, problem.slots - 1 - place.column);
+  const int blocks = gridDim.x, count = problem.queries.count;
+  int turn = blockIdx.x;
+  for (int first = 0; first + turn < problem.heads * problem.slots; first += blocks, turn = blocks - 1 - turn) {
+    const auto [head, slot] = banded_order(first + turn, problem.heads, problem.slots, problem.band);
+    const auto [sequence, nth] = sequence_and_tile(problem.queries, slot);
     const Span queries(problem.queries, sequence), keys(problem.keys, sequence);
-    if (tile < 0 || tile >= ceil_div(queries.length, TILE_QUERIES)) continue;
+    const int tiles = ceil_div(queries.length, TILE_QUERIES);
+    if (nth < 0 || nth >= tiles) continue;
+    const int tile = (head / problem.band * count + sequence) % 2 ? nth : tiles - 1 - nth;
 
     const int position = tile * TILE_QUERIES + keys.length - queries.length;
     const int oldest = max(0, max(position, 0) - problem.behind);
     const int newest = max(oldest, min(keys.length - 1, position + TILE_QUERIES - 1 + problem.ahead));
-    visit(Work{queries, keys, place.row * CLUSTER + cluster_rank(), tile * TILE_QUERIES, oldest / TILE_KEYS * TILE_KEYS,
+    visit(Work{queries, keys, head, tile * TILE_QUERIES, oldest / TILE_KEYS * TILE_KEYS,
                newest / TILE_KEYS * TILE_KEYS});
   }
 }
 
 using KeyRing = Ring<STAGES>;
-using QueryRing = Ring<1, 1>;
+using QueryRing = Ring<1>;
 using KeyTile = Panel<TILE_KEYS>[PANELS];
 
 struct Shared {
@@ -89,28 +95,31 @@ struct Shared {
   KeyRing k_ring, v_ring;
 };
 
-DEVICE void produce(Shared& shared, const TensorMap& q, const TensorMap& k, const TensorMap& v, const Problem& problem) {
+DEVICE void produce(Shared& shared, const TensorMap& q, const TensorMap& k, const TensorMap& v,
+                    const Problem& problem) {
   QueryRing::Cursor q_cursor;
   KeyRing::Cursor k_cursor, v_cursor;
   for_my_work(problem, [&](const Work& work) {
     const int head = work.head / problem.group;
     const auto fetch = [&](KeyTile* tiles, KeyRing& ring, KeyRing::Cursor& cursor, const TensorMap& map, int key) {
       Barrier& full = ring.acquire(cursor, sizeof(KeyTile));
-      UNROLL for (int i = 0; i < PANELS; ++i) tiles[cursor.stage][i].load_together(map, work.keys.corner(i, key, head), full);
+      UNROLL for (int i = 0; i < PANELS; ++i) {
+        tma_load(&tiles[cursor.stage][i], map, work.keys.corner(i, key, head), full);
+      }
       cursor.advance();
     };
 
     fetch(shared.k, shared.k_ring, k_cursor, k, work.last_key);
     Barrier& full = shared.q_ring.acquire(q_cursor, sizeof(shared.q));
-    UNROLL for (int i = 0; i < PANELS; ++i) tma_load(&shared.q[i], q, work.queries.corner(i, work.first_query, work.head), full);
+    UNROLL for (int i = 0; i < PANELS; ++i) {
+      tma_load(&shared.q[i], q, work.queries.corner(i, work.first_query, work.head), full);
+    }
     q_cursor.advance();
     for (int key = work.last_key; key >= work.first_key; key -= TILE_KEYS) {
       if (key > work.first_key) fetch(shared.k, shared.k_ring, k_cursor, k, key - TILE_KEYS);
       fetch(shared.v, shared.v_ring, v_cursor, v, key);
     }
   });
-  shared.k_ring.drain(k_cursor);
-  shared.v_ring.drain(v_cursor);
 }
 
 // One warp's 16 queries. A thread holds parts of two of them, 8 rows apart.
@@ -122,26 +131,29 @@ struct Consumer {
   KeyRing::Cursor k_cursor, v_cursor;
   float scores[TILE_KEYS / 2], out[HEAD / 2];
   u32 weights[TILE_KEYS / 16][4];
-#if Q_IN_REGISTERS
-  u32 q[HEAD / 16][4];
-#endif
+  u32 q[Q_IN_REGISTERS ? HEAD / 16 : 1][4];
 
   DEVICE Consumer(Shared& shared, const Problem& problem, int warp) : shared(shared), problem(problem), warp(warp) {}
 
   // The warpgroups issue their products in turn, so that one's softmax falls under the other's products.
-  DEVICE void await_turn() { if (TAKE_TURNS) named_sync(1 + warp / 4, 2 * WARPGROUP); }
-  DEVICE void pass_turn() { if (TAKE_TURNS) named_arrive(2 - warp / 4, 2 * WARPGROUP); }
+  DEVICE void await_turn() {
+    if (TAKE_TURNS) named_sync(1 + warp / 4, 2 * WARPGROUP);
+  }
+
+  DEVICE void pass_turn() {
+    if (TAKE_TURNS) named_arrive(2 - warp / 4, 2 * WARPGROUP);
+  }
 
   DEVICE void start_scores() {
     pin(scores);
     wgmma_fence();
     UNROLL for (int i = 0; i < HEAD / 16; ++i) {
       const u64 keys = shared.k[k_cursor.stage][i / SLICES].descriptor(0, i % SLICES);
-#if Q_IN_REGISTERS
-      wgmma(scores, q[i], keys, i > 0);
-#else
-      wgmma(scores, shared.q[i / SLICES].descriptor(warp / 4 * 64, i % SLICES), keys, i > 0);
-#endif
+      if constexpr (Q_IN_REGISTERS) {
+        wgmma(scores, q[i], keys, i > 0);
+      } else {
+        wgmma(scores, shared.q[i / SLICES].descriptor(warp / 4 * 64, i % SLICES), keys, i > 0);
+      }
     }
     wgmma_commit();
   }
@@ -206,9 +218,9 @@ struct Consumer {
     float shrink[2];
 
     shared.q_ring.wait(q_cursor);
-#if Q_IN_REGISTERS
-    UNROLL for (int i = 0; i < HEAD / 16; ++i) shared.q[i / SLICES].load_fragment(q[i], 16 * warp, i % SLICES);
-#endif
+    if constexpr (Q_IN_REGISTERS) {
+      UNROLL for (int i = 0; i < HEAD / 16; ++i) shared.q[i / SLICES].load_fragment(q[i], 16 * warp, i % SLICES);
+    }
     shared.k_ring.wait(k_cursor);
     start_scores();
     finish_scores<0>();
@@ -218,9 +230,8 @@ struct Consumer {
     round_weights();
     UNROLL for (int i = 0; i < HEAD / 2; ++i) out[i] = 0;
 
-    if (SPLIT && work.last_key > work.first_key) shared.k_ring.wait(k_cursor);
     const auto step = [&](int key, bool masked) {
-      if (!SPLIT) shared.k_ring.wait(k_cursor);
+      shared.k_ring.wait(k_cursor);
       await_turn();
       start_scores();
       start_values();
@@ -229,11 +240,9 @@ struct Consumer {
       if (masked) mask(key, position, work.keys.length);
       softmax.add(scores, problem.scale_log2, shrink);
       pin(scores);
-      // Waiting for the next keys here is a branch, which keeps ptxas from sinking the softmax below the next wait.
-      if (SPLIT && key > work.first_key && !(SPLIT == 2 && softmax.sums[0] + softmax.sums[1] < 0)) shared.k_ring.wait(k_cursor);
       finish_values();
       round_weights();
-      if (HEADROOM == 0 || __any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1)) scale_out(shrink);
+      if (__any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1)) scale_out(shrink);
     };
     int key = work.last_key - TILE_KEYS;
     for (; key >= work.first_key && key > clear_to; key -= TILE_KEYS) step(key, true);
@@ -251,7 +260,7 @@ struct Consumer {
 
     UNROLL for (int half = 0; half < 2; ++half) {
       const int query = first_query + lane_index() / 4 + 8 * half;
-      if (problem.log_sum_exp == nullptr || lane_index() % 4 != 0 || query >= work.queries.length) continue;
+      if (lane_index() % 4 != 0 || query >= work.queries.length) continue;
       problem.log_sum_exp[(work.queries.first_token + query) * problem.heads + work.head] = log_sums[half];
     }
   }

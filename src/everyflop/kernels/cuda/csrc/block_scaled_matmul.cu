@@ -15,34 +15,33 @@ block_scaled_matmul(TENSOR_MAP a, TENSOR_MAP b, TENSOR_MAP c, int m, int n, int 
     float fetched = load_early(source);
 
     UNROLL for (int i = 0; i < TILE_N / 2; ++i) sums[i] = 0;
-    for (int step = 0; step < steps; ++step, consumer.cursor.advance()) {
-      const Stage& stage = consumer.stages[consumer.cursor.stage];
-      consumer.ring.wait(consumer.cursor);
-#if A_IN_REGISTERS
-      u32 fragments[SLICES][4];
-      UNROLL for (int slice = 0; slice < SLICES; ++slice) stage.a.load_fragment(fragments[slice], 16 * consumer.warp, slice);
-#endif
-      float scales[4];
+    consumer.ring.wait(consumer.cursor);
+    for (int step = 0; step < steps; ++step) {
+      const Cursor cursor = consumer.cursor;
+      const Stage& stage = consumer.stages[cursor.stage];
+      consumer.cursor.advance();
+      float scales[4], product[BLOCK / 2];
       UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        float product[BLOCK / 2];
         pin(product);
         wgmma_fence();
         UNROLL for (int slice = 0; slice < SLICES; ++slice) {
-#if A_IN_REGISTERS
-          wgmma(product, fragments[slice], stage.b.descriptor(block * BLOCK, slice), slice > 0);
-#else
-          wgmma(product, stage.a.descriptor(consumer.warp / 4 * 64, slice), stage.b.descriptor(block * BLOCK, slice), slice > 0);
-#endif
+          const u64 rows = stage.a.descriptor(consumer.warp / 4 * 64, slice);
+          wgmma(product, rows, stage.b.descriptor(block * BLOCK, slice), slice > 0);
         }
         wgmma_commit();
+
+        // Whatever else a step needs is done here, under the products.
+        const bool last = block == BLOCKS - 1;
         if (block == 0) {
           UNROLL for (int i = 0; i < 4; ++i) scales[i] = __shfl_sync(ALL_LANES, fetched, lane_index() / 4 * 4 + i);
           if (step + 1 < steps) fetched = load_early(source += stride);
         }
+        if (last && step + 1 < steps) consumer.ring.wait(consumer.cursor);
         const float factors[2] = {scales[0] * scales[2 + block], scales[1] * scales[2 + block]};
+
         wgmma_wait<0>();
         pin(product);
-        if (block == BLOCKS - 1) consumer.ring.release(consumer.cursor);
+        if (last) consumer.ring.release(cursor);
         UNROLL for (int i = 0; i < BLOCK / 2; ++i) {
           sums[block * BLOCK / 2 + i] += factors[i / 2 % 2] * product[i];
           pin(sums[block * BLOCK / 2 + i]);

@@ -16,6 +16,18 @@ DEVICE float value_of(u32 rank) { return __uint_as_float(rank >> 31 ? rank ^ 1u 
 
 constexpr int BINS = 256;
 
+// Shares out keys among the block. BATCH loads are in flight at once, which hides the latency of global memory.
+template <int BATCH, class Visit>
+DEVICE void for_my_keys(const u64* keys, int count, Visit visit) {
+  for (int first = threadIdx.x; first < count; first += BATCH * blockDim.x) {
+    u64 batch[BATCH];
+    UNROLL for (int i = 0; i < BATCH; ++i) batch[i] = keys[min(first + i * int(blockDim.x), count - 1)];
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      if (first + i * blockDim.x < count) visit(batch[i]);
+    }
+  }
+}
+
 struct Selection {
   u32 counts[BINS];
   u32 digit, wanted, tied, taken;
@@ -38,6 +50,7 @@ struct Selection {
   }
 
   // The block copies the k largest of `count` keys to `best`, in no order.
+  template <int BATCH>
   DEVICE void run(const u64* keys, int count, int k, u64* best) {
     if (threadIdx.x < BINS) counts[threadIdx.x] = 0;
     if (threadIdx.x == 0) taken = 0;
@@ -46,9 +59,9 @@ struct Selection {
     // Each pass fixes one more byte of the k-th key. It ends early when all keys that begin so are wanted.
     u64 prefix = 0, known = 0;
     for (int shift = 56, rank = k, left = count; left > rank; shift -= 8) {
-      for (int i = threadIdx.x; i < count; i += blockDim.x) {
-        if ((keys[i] & known) == prefix) atomicAdd(&counts[keys[i] >> shift & (BINS - 1)], 1);
-      }
+      for_my_keys<BATCH>(keys, count, [&](u64 key) {
+        if ((key & known) == prefix) atomicAdd(&counts[key >> shift & (BINS - 1)], 1);
+      });
       __syncthreads();
       if (warp_index() == 0) find_digit(rank);
       __syncthreads();
@@ -56,9 +69,9 @@ struct Selection {
       known |= u64(BINS - 1) << shift;
       rank = wanted, left = tied;
     }
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      if (keys[i] >= prefix) best[atomicAdd(&taken, 1)] = keys[i];
-    }
+    for_my_keys<BATCH>(keys, count, [&](u64 key) {
+      if (key >= prefix) best[atomicAdd(&taken, 1)] = key;
+    });
   }
 };
 
@@ -101,7 +114,7 @@ KERNEL(SLICE_THREADS, 6) top_k_slices(const float* rows, i64 stride, int width, 
     }
   }
   __syncthreads();
-  selection.run(survivors, count, k, candidates + i64(blockIdx.x) * k);
+  selection.run<1>(survivors, count, k, candidates + i64(blockIdx.x) * k);
 }
 
 KERNEL(MERGE_THREADS, 1) top_k_merge(const u64* candidates, int count, int k, float* values, i64* columns) {
@@ -110,7 +123,7 @@ KERNEL(MERGE_THREADS, 1) top_k_merge(const u64* candidates, int count, int k, fl
   int size = 1;
   while (size < k) size *= 2;
   for (int i = k + threadIdx.x; i < size; i += MERGE_THREADS) best[i] = 0;
-  selection.run(candidates + i64(blockIdx.x) * count, count, k, best);
+  selection.run<4>(candidates + i64(blockIdx.x) * count, count, k, best);
   __syncthreads();
 
   // A bitonic sort, largest first.

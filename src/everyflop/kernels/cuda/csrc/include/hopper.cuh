@@ -43,8 +43,8 @@ struct alignas(1024) Panel {
   }
 };
 
-// Barriers for a ring of DEPTH buffers, which the producers of SHARERS blocks fill together.
-template <int DEPTH, int SHARERS = CLUSTER>
+// Barriers for a ring of DEPTH buffers, which the producers of a cluster fill together.
+template <int DEPTH>
 struct Ring {
   Barrier full[DEPTH], empty[DEPTH];
 
@@ -59,7 +59,7 @@ struct Ring {
   DEVICE void init() {
     for (int stage = 0; stage < DEPTH; ++stage) {
       full[stage].init(1);
-      empty[stage].init(CONSUMER_WARPS * SHARERS);
+      empty[stage].init(CONSUMER_WARPS * CLUSTER);
     }
   }
 
@@ -73,13 +73,13 @@ struct Ring {
   DEVICE void wait(Cursor at) { full[at.stage].wait(at.parity); }
 
   DEVICE void release(Cursor at) {
-    if (lane_index() >= SHARERS) return;
-    SHARERS == 1 ? empty[at.stage].arrive() : empty[at.stage].arrive_in(lane_index());
+    if (lane_index() >= CLUSTER) return;
+    CLUSTER == 1 ? empty[at.stage].arrive() : empty[at.stage].arrive_in(lane_index());
   }
 
   // A block must outlive the arrivals that its neighbours still owe to its barriers.
   DEVICE void drain(Cursor at) {
-    for (int i = 0; SHARERS > 1 && i < DEPTH; ++i, at.advance()) empty[at.stage].wait(at.parity ^ 1);
+    for (int i = 0; CLUSTER > 1 && i < DEPTH; ++i, at.advance()) empty[at.stage].wait(at.parity ^ 1);
   }
 };
 

@@ -56,5 +56,7 @@ struct Consumer {
 
 DEVICE void store_from_registers(const Sums& sums, const Matrix& c, Position corner, int warp) {
   const int row = corner.row + 16 * warp + lane_index() / 4, column = corner.column + lane_index() % 4 * 2;
-  UNROLL for (int i = 0; i < TILE_N / 2; i += 2) c.store_pair(row + i % 4 * 4, column + i / 4 * 8, sums[i], sums[i + 1]);
+  UNROLL for (int i = 0; i < TILE_N / 2; i += 2) {
+    c.store_pair(row + i % 4 * 4, column + i / 4 * 8, sums[i], sums[i + 1]);
+  }
 }

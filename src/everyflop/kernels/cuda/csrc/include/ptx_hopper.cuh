@@ -15,7 +15,9 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
 
-  DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
 
   // Arrives at this barrier's twin in block `rank` of the cluster.
   DEVICE void arrive_in(int rank) {
@@ -51,7 +53,8 @@ DEVICE void fence_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::
 
 // Every thread of the cluster waits here, and then sees the barriers that any of them initialised.
 DEVICE void cluster_sync() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;"
+               "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // Barriers 1 to 15 of the block, for `threads` of its threads. Those that only arrive do not wait.

@@ -1,10 +1,11 @@
-// A softmax taken one tile of scores at a time, in base 2. Four neighbouring lanes share two rows, as wgmma leaves them.
+// A softmax taken one tile of scores at a time, in base 2. Four neighbouring lanes share two rows, as in a wgmma.
 #pragma once
 #include "ptx.cuh"
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
 struct OnlineSoftmax {
+  static constexpr float HEADROOM = 8;
   float offsets[2] = {minus_infinity(), minus_infinity()};
   float sums[2] = {};
 
@@ -13,7 +14,10 @@ struct OnlineSoftmax {
   DEVICE void add(float (&scores)[COUNT], float scale, float (&shrink)[2]) {
     UNROLL for (int half = 0; half < 2; ++half) {
       float even = scores[2 * half], odd = scores[2 * half + 1];
-      UNROLL for (int i = 4 + 2 * half; i < COUNT; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      UNROLL for (int i = 4 + 2 * half; i < COUNT; i += 4) {
+        even = fmaxf(even, scores[i]);
+        odd = fmaxf(odd, scores[i + 1]);
+      }
       float top = fmaxf(even, odd);
       top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
       top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2)) * scale;

@@ -25,7 +25,9 @@ struct bf16 {
 
 // The widest load or store that one thread can make.
 struct alignas(16) Chunk {
-  bf16 values[8];
+  u32 pairs[4];
+
+  DEVICE bf16 operator[](int i) const { return {u16(pairs[i / 2] >> i % 2 * 16)}; }
 };
 
 DEVICE float to_float(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }

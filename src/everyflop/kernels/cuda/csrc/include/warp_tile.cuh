@@ -71,4 +71,21 @@ struct WarpTile {
       }
     }
   }
+
+  // The same by way of the warp's own ROWS x 8 chunks of shared memory, so that each store writes whole lines.
+  DEVICE void store_through(Chunk* buffer, const Matrix& c, Position corner) const {
+    static_assert(COLUMNS == 64);
+    const int lane = lane_index();
+    UNROLL for (int i = 0; i < ROWS / 8; ++i) {
+      UNROLL for (int j = 0; j < 8; ++j) {
+        const float* pair = &sums[i / 2][j][i % 2 * 2];
+        reinterpret_cast<u32*>(&buffer[swizzled(8 * i + lane / 4, j)])[lane % 4] = pack_halves(pair[0], pair[1]);
+      }
+    }
+    __syncwarp();
+    UNROLL for (int i = 0; i < ROWS; i += 4) {
+      const int top = corner.row + row + i + lane / 8, left = corner.column + column + lane % 8 * 8;
+      if (c.holds(top, left)) *reinterpret_cast<Chunk*>(c.at(top, left)) = buffer[swizzled(i + lane / 8, lane % 8)];
+    }
+  }
 };

@@ -15,7 +15,7 @@ DEVICE int owned(int thread, int i) { return i / 4 * (SIDE / 2) + 4 * thread + i
 DEVICE void stage_chunks(Tile& tile, const Matrix& source, int first_row, int first_k) {
   for_my_chunks<SIDE, TILE_K>([&](int row, int chunk) {
     const Chunk loaded = source.load_chunk(first_row + row, first_k + 8 * chunk);
-    UNROLL for (int i = 0; i < 8; ++i) tile[8 * chunk + i][row / 4].values[row % 4] = to_float(loaded.values[i]);
+    UNROLL for (int i = 0; i < 8; ++i) tile[8 * chunk + i][row / 4].values[row % 4] = to_float(loaded[i]);
   });
 }
 

@@ -4,9 +4,14 @@
 
 template <int ROWS>
 DEVICE void stage_chunks(Chunk* tile, const Matrix& source, int first_row, int first_k) {
+  // All the loads come before any store, so their latencies overlap.
+  Chunk loaded[ROWS * 8 / THREADS];
+  Chunk* next = loaded;
   for_my_chunks<ROWS, TILE_K>([&](int row, int chunk) {
-    tile[swizzled(row, chunk)] = source.load_chunk(first_row + row, first_k + 8 * chunk);
+    *next++ = source.load_chunk(first_row + row, first_k + 8 * chunk);
   });
+  next = loaded;
+  for_my_chunks<ROWS, TILE_K>([&](int row, int chunk) { tile[swizzled(row, chunk)] = *next++; });
 }
 
 KERNEL(THREADS, 2) mma_swizzle(Matrix a, Matrix b, Matrix c) {

@@ -25,5 +25,6 @@ KERNEL(THREADS, 1) large_tiles(Matrix a, Matrix b, Matrix c) {
     }
   }
   copy_wait<0>();
-  warp.store(c, corner);
+  __syncthreads();  // No other block hides this one's stores, so they go out as whole lines, through the idle ring.
+  warp.store_through(reinterpret_cast<Chunk*>(ring) + warp_index() * 64 * 8, c, corner);
 }

@@ -2,7 +2,8 @@
 // the tensor or one for each row, are applied to the finished sums.
 #include "persistent.cuh"
 
-KERNEL(THREADS, 1) fp8(TENSOR_MAP a, TENSOR_MAP b, TENSOR_MAP c, int m, int n, int k, Scales a_scales, Scales b_scales) {
+KERNEL(THREADS, 1)
+fp8(TENSOR_MAP a, TENSOR_MAP b, TENSOR_MAP c, int m, int n, int k, Scales a_scales, Scales b_scales) {
   persistent_matmul(a, b, c, m, n, k, [&](Consumer& consumer, Sums& sums, Position corner, int steps) {
     // Loaded now and needed after the product. The lanes share out the columns' scales, to spare registers.
     const int lane = lane_index(), row = corner.row + 16 * consumer.warp + lane / 4;
