@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from everyflop.hardware.chip import Chip
+from everyflop.kernels import block_scaled
 from everyflop.kernels.check_case import ATTENTION_ROUNDINGS, FP8_SUMS, ROUNDING, Case, Draw
 from everyflop.kernels.embedding import embed, embed_reference
 from everyflop.kernels.epilogue import Epilogue
@@ -24,6 +25,7 @@ from everyflop.kernels.truncation import truncation_floors, truncation_floors_re
 
 BF16, FP32, E4M3 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 HIDDEN, VOCABULARY, GROUP = 4096, 32_003, 128
+BLOCK_SCALED_KINDS = ("mxfp8", "nvfp4 inputs")
 # A layer rounds its normalised input, its product and its result.
 LAYER_TOLERANCE = 6 * ROUNDING[BF16]
 
@@ -47,9 +49,12 @@ def linear_case(kind: str, tokens: int, gated: bool) -> Case:
         dense_linear_reference(x.float(), matrix, norm, epilogue)
         return epilogue.out
 
+    def applies(chip: Chip) -> bool:
+        return block_scaled.suits(chip, tokens) if kind in BLOCK_SCALED_KINDS else chip.has_fp8 or "fp8" not in kind
+
     name = f"linear {kind} {tokens} tokens {'gated' if gated else 'residual'}"
     tolerance = LAYER_TOLERANCE + FP8_SUMS * ("fp8" in kind)
-    return Case(name, inputs, run, reference, tolerance, lambda chip: chip.has_fp8 or "fp8" not in kind)
+    return Case(name, inputs, run, reference, tolerance, applies)
 
 
 def _draw_layer(draw: Draw, kind: str) -> tuple[Callable[..., None], Tensor]:
@@ -62,12 +67,16 @@ def _draw_layer(draw: Draw, kind: str) -> tuple[Callable[..., None], Tensor]:
         scale = draw.scales(HIDDEN // GROUP if "blocks" in kind else 1, HIDDEN) / 1024
         matrix = weight.float() * scale.T.repeat_interleave(HIDDEN // len(scale), 1)
         return partial(scaled_linear, weight=weight, scale=scale), matrix
+    if kind == "mxfp8":
+        weight, scale = (values * 16).to(E4M3), (draw.normal(HIDDEN // 32, HIDDEN, dtype=FP32).sign() - 10).exp2()
+        matrix = weight.float() * scale.T.repeat_interleave(32, 1)
+        return partial(scaled_linear, weight=weight, scale=scale, mxfp8=True), matrix
     codes = (values * 4 + 8).clamp(0, 15).to(torch.uint8)
-    if kind == "nvfp4":
+    if "nvfp4" in kind:
         packed = pack(codes, True, draw.scales(HIDDEN, HIDDEN // 16).to(E4M3), None, draw.scales(HIDDEN) / 256)
     else:
         packed = pack(codes, False, (draw.scales(HIDDEN, HIDDEN // GROUP) / 256).to(BF16), None, None)
-    return partial(packed_linear, packed=packed), unpack_reference(packed)
+    return partial(packed_linear, packed=packed, nvfp4_inputs=kind in BLOCK_SCALED_KINDS), unpack_reference(packed)
 
 
 def paged_case(
@@ -162,6 +171,7 @@ def _cases() -> Iterator[Case]:
         ("int8", (9, 2000)),
         ("int4", (1, 9, 100, 2000)),
         ("nvfp4", (1, 30)),
+        *((kind, (300,)) for kind in BLOCK_SCALED_KINDS),
     ):
         for tokens in token_counts:
             yield linear_case(kind, tokens, gated=True)
