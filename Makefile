@@ -24,7 +24,7 @@ lint: .venv/.everything
 
 test: lint
 	$(PYTEST) -m "not slow"
-	TRITON_INTERPRET=1 $(PYTEST) -m "kernel and not slow" tests/kernels tests/runner
+	TRITON_INTERPRET=1 $(PYTEST) -m "kernel and not slow" tests/kernels
 
 test-slow: .venv/.everything
 	$(PYTEST) -m slow

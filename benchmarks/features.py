@@ -55,10 +55,9 @@ def ngram():
             return [result for each in batches for result in llm.chat(chats[each], params[each])]
 
         before = drafting.engine.stats()
-        rows[name] = compare(lambda: answer(plain), lambda: answer(drafting))
+        rows[name] = compare(lambda: answer(plain), lambda: answer(drafting), 2 if batch == 1 else 5)
         after = drafting.engine.stats()
         rows[name] |= {key: getattr(after, key) - getattr(before, key) for key in ("draft_tokens", "accepted_tokens")}
-        print(name, [result.outputs[0].text[:400] for result in answer(drafting)[:3]], file=sys.stderr)
     return rows
 
 
@@ -74,7 +73,7 @@ def run(llm, requests, input_len, output_len, **options):
 
 
 def verify():
-    """Every step verifies four wrong guesses and so yields one token. The time includes the overlap that it gives up."""
+    """Every step verifies four wrong guesses and yields one token. Its time includes the overlap that it gives up."""
     llm = dummy_llm(max_num_seqs=1, speculative_config=NGRAM)
     speculator = llm.engine._speculator
 

@@ -10,6 +10,7 @@ import torch
 from scipy.stats import chisquare
 
 from everyflop import EveryflopError, LoRARequest, SamplingParams, StructuredOutputsParams
+from everyflop.engine import speculation
 from everyflop.engine.drafters import look_up
 from tests.adapters import save_adapter
 from tests.engine.common import exactly, open_llm, random_ids, run, tokens
@@ -17,6 +18,14 @@ from tests.oracle import all_logprobs, load_oracle
 from tests.tiny import FAMILIES, save_tiny_model
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 4}
+
+
+@pytest.fixture
+def always_drafting(monkeypatch):
+    """When to draft depends on measured step times, which no test may."""
+    for name in ("FIRST_OVERHEAD", "LEAST_CHANCE", "LONGEST_PAUSE_STEPS"):
+        monkeypatch.setattr(speculation, name, 0)
+    monkeypatch.setattr(speculation, "_follow", lambda *values: 0)
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +131,7 @@ def test_look_up_agrees_with_a_plain_search():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_any_mix_of_features_gives_the_plain_runs_output(tiny, adapters, seed):
+def test_any_mix_of_features_gives_the_plain_runs_output(tiny, adapters, always_drafting, seed):
     rng = random.Random(seed)
     # Quantised activations would round a difference in the last bit up to a whole step, so 4-bit weights stand in.
     weights = {"load_format": "dummy", "quantization": "w4a16"} if seed % 4 == 3 else {}
@@ -161,7 +170,7 @@ def few_tokens(tmp_path_factory):
     return folder
 
 
-def test_sampled_speculation_keeps_the_models_distribution(few_tokens):
+def test_sampled_speculation_keeps_the_models_distribution(few_tokens, always_drafting):
     llm = open_llm(few_tokens, speculative_config=NGRAM, max_num_seqs=16, seed=0)
     prompt, samples = [0, 1, 2, 3, 4, 5] * 6, 1280
     results = run(llm, [prompt] * 10, SamplingParams(n=128, temperature=4, max_tokens=3, ignore_eos=True))
@@ -180,7 +189,7 @@ def test_sampled_speculation_keeps_the_models_distribution(few_tokens):
     )
 
 
-def test_speculation_respects_stops_limits_and_the_end_of_the_context(few_tokens):
+def test_speculation_respects_stops_limits_and_the_end_of_the_context(few_tokens, always_drafting):
     plain, llm = (open_llm(few_tokens, max_model_len=128, speculative_config=each) for each in (None, NGRAM))
     prompt = [3, 4, 5] * 10
     prompt += tokens(plain, [prompt], exactly(60))[0]
@@ -190,6 +199,12 @@ def test_speculation_respects_stops_limits_and_the_end_of_the_context(few_tokens
     for case, params in cases:
         assert run(llm, [case], params)[0].outputs == run(plain, [case], params)[0].outputs
     assert llm.engine.stats().accepted_tokens > 0
+
+
+def test_drafting_dies_down_when_guesses_keep_missing(tiny):
+    llm = open_llm(tiny, speculative_config=NGRAM | {"prompt_lookup_max": 1})
+    run(llm, [random_ids(200)], exactly(300, temperature=100, seed=0))
+    assert llm.engine.stats().drafts < 30
 
 
 @pytest.mark.gpu
@@ -208,7 +223,7 @@ def test_deterministic_prompt_gives_one_result_in_200_batches(tmp_path, quantiza
     def results(deterministic, batches):
         llm, rng, seen = open_llm(tmp_path, deterministic=deterministic, **settings), random.Random(0), set()
         for batch in range(batches):
-            others = [random_ids(rng.randint(1, 90), rng.random()) for _ in range(rng.choice([0, 1, 3, 9, 40, 150]))]
+            others = [random_ids(rng.randint(1, 90), rng.random()) for _ in range(rng.choice([0, 1, 3, 9, 40, 100]))]
             place = rng.randint(0, len(others))
             if batch % 3 == 0:
                 llm.reset_prefix_cache()

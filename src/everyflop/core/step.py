@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int32]
+Ints = NDArray[np.signedinteger]
 Floats = NDArray[np.float32]
 
 # Returned in place of a token when a row's logits are NaN or infinite.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from everyflop.core.request import Finish, RequestStart, StepOutput, TokenLogprobs
-from everyflop.core.step import NO_TOKEN, Ints, LogprobTable, StepResult
+from everyflop.core.step import NO_TOKEN, LogprobTable, StepResult
 from everyflop.engine.sampling import Draws, SamplingState
 from everyflop.scheduler.table import SlotTable
 
@@ -18,49 +18,43 @@ class Committer:
 
     def commit(self, draws: Draws, result: StepResult, output: StepOutput) -> None:
         """A draft is accepted if it is the very token that was drawn at its position, so drafts change no output."""
-        table = self._table
-        self._store_prompt_logprobs(draws, result)
-        live = table.serials[draws.slots] == draws.serials
-        all_slots, counts = draws.slots[live], draws.logit_counts[live]
-        table.pending[all_slots] -= 1
-        ends = np.cumsum(draws.logit_counts)[live]
-        slots, rows = all_slots, ends - counts
-        while len(slots):
-            tokens = result.token_ids[rows]
-            guessed = table.tokens[slots, table.lengths[slots]] == tokens
-            ended = self._append(slots, rows, tokens, draws, result, output)
-            goes_on = guessed & ~ended & (rows + 1 < ends)
-            slots, rows, ends = slots[goes_on], rows[goes_on] + 1, ends[goes_on]
-        drafted = all_slots[counts > 1]
-        table.computed[drafted] = np.minimum(table.computed[drafted], table.lengths[drafted] - 1)
-
-    def _append(
-        self, slots: Ints, rows: np.ndarray, tokens: Ints, draws: Draws, result: StepResult, output: StepOutput
-    ) -> np.ndarray:
-        """Give each slot one token. Returns which of them ended."""
         table, sampling = self._table, self._sampling
-        ids, positions, drawn = table.request_ids[slots], table.lengths[slots], tokens != NO_TOKEN
-        table.tokens[slots, positions] = tokens
-        table.lengths[slots] += drawn
-        output.request_ids += ids[drawn].tolist()
-        output.token_ids += tokens[drawn].tolist()
-        for slot in slots[drawn & (positions == table.prompt_lengths[slots])].tolist():
-            self._start(slot, output)
-
+        self._store_prompt_logprobs(draws, result)
+        slots, tokens, offsets = draws.plan.slots, result.token_ids, draws.offsets
+        ids, positions, failed = table.request_ids[slots], table.lengths[slots] + offsets, tokens == NO_TOKEN
+        kept = table.serials[slots] == draws.serials
+        table.pending[slots[kept]] -= 1
         stopped = self._is_eos[tokens] & sampling.stops_at_eos[slots]
-        ended = stopped | ~drawn | (positions + 1 >= table.limits[slots])
-        for index in np.flatnonzero(ended).tolist():
-            finish = (
-                Finish("stop" if stopped[index] else "length") if drawn[index] else Finish("error", error=NOT_FINITE)
-            )
-            output.finished[int(ids[index])] = finish
-        for index in np.flatnonzero(sampling.has_extras[slots] & drawn).tolist():
-            slot, token = int(slots[index]), int(tokens[index])
-            self._record_logprobs(slot, token, int(rows[index]), draws, result, output)
-            if (finish := self._observe(slot, token)) and not stopped[index]:
-                output.finished[int(ids[index])] = finish
-                ended[index] = True
-        return ended
+        ended = stopped | failed | (positions + 1 >= table.limits[slots])
+        has_drafts = len(slots) > draws.sequences
+        if has_drafts:
+            # A row counts only if none before it in its sequence ended it or missed its guess.
+            breaks = ended | (table.tokens[slots, np.minimum(positions, table.max_length - 1)] != tokens)
+            earlier = breaks.cumsum() - breaks
+            kept &= earlier == earlier[np.arange(len(slots)) - offsets]
+        if sampling.extras:
+            for row in (kept & sampling.has_extras[slots] & ~failed).nonzero()[0].tolist():
+                request_id, slot, token = ids.item(row), slots.item(row), tokens.item(row)
+                if request_id in output.finished:
+                    kept[row] = False
+                    continue
+                self._record_logprobs(slot, token, row, draws, result, output)
+                if (finish := self._observe(slot, token)) and not stopped[row]:
+                    output.finished[request_id] = finish
+        for row in (kept & ended).nonzero()[0].tolist():
+            finish = Finish("error", error=NOT_FINITE) if failed[row] else Finish("stop" if stopped[row] else "length")
+            output.finished.setdefault(ids.item(row), finish)
+
+        rows = (kept & ~failed).nonzero()[0]
+        slots, positions, tokens = slots[rows], positions[rows], tokens[rows]
+        output.request_ids += ids[rows].tolist()
+        output.token_ids += tokens.tolist()
+        # Where a slot repeats, its last row is the one that stays.
+        table.tokens[slots, positions], table.lengths[slots] = tokens, positions + 1
+        if has_drafts:
+            table.computed[slots] = np.minimum(table.computed[slots], positions)
+        for slot in slots[positions == table.prompt_lengths[slots]].tolist():
+            self._start(slot, output)
 
     def _start(self, slot: int, output: StepOutput) -> None:
         sequence = self._table.sequences[slot]

@@ -33,12 +33,13 @@ class Extras:
 
 @dataclass(slots=True)
 class Draws:
-    """A step's sampling, with what is needed to hand its results back. The arrays have one entry a sequence."""
+    """A step's sampling, with what is needed to hand its results back. The arrays have one entry a row of logits."""
 
     plan: SamplePlan
-    slots: Ints
+    sequences: int
     serials: np.ndarray
-    logit_counts: Ints
+    # A row's place among its sequence's rows: 0, unless it follows a draft.
+    offsets: Ints
     # For each of the plan's scores: the slot, its serial, and the position of the first predicting token.
     scored: list[tuple[int, int, int]]
 
@@ -67,16 +68,14 @@ class SamplingState:
             self._seat(slot)
         drawing = live & (step.logit_counts > 0)
         slots, logit_counts = step.slots[drawing], step.logit_counts[drawing]
-        token_ends = np.cumsum(step.counts, dtype=np.int32)
+        token_ends = step.counts.cumsum()
 
         # Each row's noise is keyed by its position, so batching, preemption and drafts cannot change a draw.
-        owners = np.repeat(slots, logit_counts)
-        from_end = np.arange(len(owners), dtype=np.int32) - np.repeat(
-            np.cumsum(logit_counts, dtype=np.int32), logit_counts
-        )
-        positions = np.repeat((step.first_positions + step.counts)[drawing], logit_counts) + from_end
+        owners = slots.repeat(logit_counts)
+        from_end = np.arange(len(owners)) - logit_counts.cumsum().repeat(logit_counts)
+        positions = (step.first_positions + step.counts)[drawing].repeat(logit_counts) + from_end
         plan = SamplePlan(
-            token_rows=np.repeat(token_ends[drawing], logit_counts) + from_end,
+            token_rows=token_ends[drawing].repeat(logit_counts) + from_end,
             slots=owners,
             temperatures=self._temperatures[owners],
             keys=derive_keys(self._seeds[owners], positions),
@@ -84,7 +83,7 @@ class SamplingState:
         if self._truncates[owners].any():
             top_k, top_p, min_p = self._truncation
             plan.truncation = Truncation(top_k[owners], top_p[owners], min_p[owners])
-        draws = Draws(plan, slots, step.serials[drawing], logit_counts, [])
+        draws = Draws(plan, len(slots), table.serials[owners], from_end + logit_counts.repeat(logit_counts), [])
         if self.extras:
             self._add_extras(plan, np.flatnonzero(self.has_extras[owners]).tolist())
             for index in np.flatnonzero(live & self.has_extras[step.slots]).tolist():

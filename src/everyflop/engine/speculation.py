@@ -18,8 +18,10 @@ FREE_STEP_TOKENS = 128
 LEAST_CHANCE = 0.1
 LEARNING_RATE = 0.08
 # With no drafts nothing is learned, so old evidence fades and drafting is tried again.
-FORGETTING_RATE = 0.002
+FORGETTING_PERIOD, FORGETTING_RATE = 128, 0.05
 FIRST_OVERHEAD = 0.2
+# Looking for drafts takes host time too, so each search that finds too little lengthens the pause before the next.
+LONGEST_PAUSE_STEPS = 3
 
 
 class Speculator:
@@ -30,15 +32,19 @@ class Speculator:
         self._config, self._scheduler, self._sampling, self._draft_runner = config, scheduler, sampling, draft_runner
         # The chance that a guess is right, by the length of the match before it. A draft model's match starts at 0.
         lengths = np.arange(LONGEST_MATCH + MAX_DRAFT_TOKENS + 1)
-        self._prior = np.full(len(lengths), 0.7) if draft_runner else lengths / (lengths + 3)
+        self._prior = np.full(len(lengths), 0.7) if draft_runner else np.maximum(lengths - 0.7, 0) / (lengths + 3)
         self._chances = self._prior.copy()
         self._matches: dict[int, int] = {}
         self._plain_seconds = 0.0
         # The extra time of a step with drafts, as a share of a plain one. For a draft model, that of each guess.
         self._overhead = FIRST_OVERHEAD
+        self._plain_steps = self._timed_steps = self._misses = self._pause = 0
 
     def propose(self) -> dict[int, Ints]:
         """Guesses by slot. A draft model's are placeholders until `prepare`."""
+        if self._pause > 0:
+            self._pause -= 1
+            return {}
         config, table, running = self._config, self._scheduler.table, self._scheduler.running
         depth = min(config.num_speculative_tokens, FREE_STEP_TOKENS // max(len(running), 1) - 1)
         drafts, expected = {}, 0.0
@@ -58,7 +64,12 @@ class Speculator:
                     drafts[slot], self._matches[slot] = guess[:count], matched
                     expected += survival[:count].sum()
         cost = self._overhead * (max(map(len, drafts.values()), default=0) if self._draft_runner else 1)
-        return drafts if expected > cost * len(running) else {}
+        if expected > cost * len(running):
+            self._misses = 0
+            return drafts
+        self._misses += 1
+        self._pause = min(self._misses // 2, LONGEST_PAUSE_STEPS) * len(running) if depth > 0 else LONGEST_PAUSE_STEPS
+        return {}
 
     def prepare(self, plan: StepPlan) -> None:
         if self._draft_runner:
@@ -66,22 +77,27 @@ class Speculator:
 
     def observe(self, plan: StepPlan, seconds: float) -> None:
         """Learn from a step. One with drafts has been committed by now."""
-        deepest = int(plan.logit_counts.max()) - 1
-        only_decodes = len(plan.token_ids) == plan.logit_counts.sum()
+        rows = plan.logit_counts.tolist()
+        deepest, only_decodes = max(rows) - 1, len(plan.token_ids) == sum(rows)
         if deepest <= 0:
             if only_decodes:
                 self._plain_seconds = _follow(self._plain_seconds, seconds) if self._plain_seconds else seconds
-            self._overhead += FORGETTING_RATE * (FIRST_OVERHEAD - self._overhead)
-            self._chances += FORGETTING_RATE * (self._prior - self._chances)
+            self._plain_steps += 1
+            if self._plain_steps % FORGETTING_PERIOD == 0:
+                self._overhead += FORGETTING_RATE * (FIRST_OVERHEAD - self._overhead)
+                self._chances += FORGETTING_RATE * (self._prior - self._chances)
             return
         if only_decodes and self._plain_seconds:
             overhead = max(seconds / self._plain_seconds - 1, 0.01) / (deepest if self._draft_runner else 1)
-            self._overhead = _follow(self._overhead, overhead)
-        for index in np.flatnonzero(plan.logit_counts > 1).tolist():
-            slot, guessed = int(plan.slots[index]), int(plan.logit_counts[index]) - 1
-            accepted = max(0, int(self._scheduler.table.lengths[slot] - plan.first_positions[index]) - 2)
-            judged = self._chances[self._matches[slot] :][: min(accepted + 1, guessed)]
-            judged += LEARNING_RATE * ((np.arange(len(judged)) < accepted) - judged)
+            self._timed_steps += 1
+            self._overhead = _follow(self._overhead, overhead, max(LEARNING_RATE, 1 / (self._timed_steps + 1)))
+        for slot, first, count in zip(plan.slots.tolist(), plan.first_positions.tolist(), rows, strict=True):
+            if count <= 1:
+                continue
+            guessed, accepted = count - 1, max(0, self._scheduler.table.lengths.item(slot) - first - 2)
+            for depth in range(min(accepted + 1, guessed)):
+                index = self._matches[slot] + depth
+                self._chances[index] += LEARNING_RATE * ((depth < accepted) - self._chances.item(index))
             self.counts["drafts"] += 1
             self.counts["draft_tokens"] += guessed
             self.counts["accepted_tokens"] += accepted
@@ -93,6 +109,6 @@ class Speculator:
         return int(speedups.argmax()) + 1
 
 
-def _follow(average: float, value: float) -> float:
+def _follow(average: float, value: float, rate: float = LEARNING_RATE) -> float:
     """A moving average that one stall cannot throw far."""
-    return average + LEARNING_RATE * (min(value, 4 * average) - average)
+    return average + rate * (min(value, 4 * average) - average)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from everyflop.core.step import Ints
+
 # A tile's int32 fields, in order.
 TABLE_ROW, FIRST_TOKEN, TOKEN_COUNT, FIRST_POSITION, SPLIT, SPLITS = range(6)
 TILE_FIELDS = 8
@@ -20,8 +22,11 @@ MIN_SPLIT_CONTEXT = 256
 MAX_SPLITS = 64
 # Enough blocks to keep memory busy on every SM.
 BLOCKS_PER_SM = 3
-
-Ints = NDArray[np.int32]
+# A large batch fills the chip unsplit, but its last wave is then long and part empty. Halving tiles shortens it.
+SPARE_TILES_PER_TILE = 2
+MAX_SPARE_FACTOR = 20
+# Up to here, plain Python is quicker than NumPy's calls.
+FEW_SEQUENCES = 4
 
 
 class Sequences(NamedTuple):
@@ -34,7 +39,7 @@ class Sequences(NamedTuple):
 
 @dataclass(frozen=True)
 class TilePlanner:
-    """`group` query heads share a KV head. `spare_tiles` is how many short tiles splitting may add.
+    """`group` query heads share a KV head. Splitting may add `spare_tiles` to even the smallest step.
 
     A `repeatable` plan has only short tiles and no splits, so each token's sums run in one order in any batch.
     """
@@ -51,10 +56,12 @@ class TilePlanner:
             return tokens, 0
         long_sequences = tokens // (MAX_SHORT_QUERY + 1)
         long_tiles = long_sequences + tokens // (self.long_rows // self.group) if long_sequences else 0
-        return tokens + min(self.spare_tiles, tokens * (MAX_SPLITS - 1)), long_tiles
+        return tokens + min(self._spare(tokens), tokens * (MAX_SPLITS - 1)), long_tiles
 
     def plan(self, sequences: Sequences, short_tiles: Ints, long_tiles: Ints) -> tuple[int, int]:
         """Fill both tables, longest context first so that the last blocks to run are brief. Returns the rows used."""
+        if len(sequences.counts) <= FEW_SEQUENCES and sequences.counts.sum() <= MAX_SHORT_QUERY:
+            return _fill(short_tiles, self._plan_few(sequences)), _fill(long_tiles, long_tiles[:0])
         tiles = np.zeros((len(sequences.counts), TILE_FIELDS), np.int32)
         tiles[:, TABLE_ROW] = sequences.table_rows
         tiles[:, FIRST_TOKEN] = np.cumsum(sequences.counts) - sequences.counts
@@ -65,12 +72,33 @@ class TilePlanner:
         short = self._split(_cut(tiles[~is_long], self.short_rows // self.group))
         return _fill(short_tiles, short), _fill(long_tiles, _cut(tiles[is_long], self.long_rows // self.group))
 
+    def _spare(self, tiles: int) -> int:
+        return min(max(self.spare_tiles, SPARE_TILES_PER_TILE * tiles), MAX_SPARE_FACTOR * self.spare_tiles)
+
+    def _share(self, tiles: int, total_context: int) -> int:
+        """The keys that one split should take. A context gets as many splits as it has shares, rounded."""
+        return max(MIN_SPLIT_CONTEXT, -(-total_context // self._spare(tiles)))
+
+    def _plan_few(self, sequences: Sequences) -> Ints:
+        """The same tiles as the general path gives. A step with drafts waits for this."""
+        whole, token, size = [], 0, self.short_rows // self.group
+        for row, count, first in zip(*(field.tolist() for field in sequences), strict=True):
+            whole += [(row, token + at, min(size, count - at), first + at) for at in range(0, count, size)]
+            token += count
+        whole.sort(key=lambda tile: -tile[TOKEN_COUNT] - tile[FIRST_POSITION])
+        contexts = [tile[TOKEN_COUNT] + tile[FIRST_POSITION] for tile in whole]
+        share, tiles = self._share(len(whole), sum(contexts)), []
+        for tile, context in zip(whole, contexts, strict=True):
+            splits = 1 if self.repeatable else min(max((context + share // 2) // share, 1), MAX_SPLITS)
+            tiles += [(*tile, split, splits, 0, 0) for split in range(splits)]
+        return np.array(tiles, np.int32).reshape(-1, TILE_FIELDS)
+
     def _split(self, tiles: Ints) -> Ints:
         if len(tiles) == 0 or self.repeatable:
             return tiles
         contexts = tiles[:, FIRST_POSITION] + tiles[:, TOKEN_COUNT]
-        share = max(MIN_SPLIT_CONTEXT, -(-int(contexts.sum()) // self.spare_tiles))
-        if contexts[0] <= share:
+        share = self._share(len(tiles), int(contexts.sum()))
+        if contexts[0] + share // 2 < 2 * share:
             return tiles
         tiles[:, SPLITS] = np.clip((contexts + share // 2) // share, 1, MAX_SPLITS)
         tiles, split = _repeat(tiles, tiles[:, SPLITS])

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from everyflop.hardware.chip import Chip
-from everyflop.kernels.attention_tiles import BLOCKS_PER_SM, TILE_FIELDS, Sequences, TilePlanner
+from everyflop.kernels.attention_tiles import BLOCKS_PER_SM, MAX_SPARE_FACTOR, TILE_FIELDS, Sequences, TilePlanner
 from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.launch import (
     MAX_COUNTERS,
@@ -313,7 +313,8 @@ def paged_attention(
     out = torch.empty_like(queries)
 
     # Split tiles come first in the table, and splitting at most doubles the spare tiles.
-    split_blocks = 2 * (BLOCKS_PER_SM * chip.sm_count + kv_heads)
+    most_spare = MAX_SPARE_FACTOR * triton.cdiv(BLOCKS_PER_SM * chip.sm_count, kv_heads)
+    split_blocks = max(1, min(len(plan.short_tiles), 2 * most_spare)) * kv_heads
     assert split_blocks <= MAX_COUNTERS
     log_totals = queries.new_empty(split_blocks * short.rows, dtype=torch.float32)
     split_buffers = log_totals.new_empty(len(log_totals), dims), log_totals, arrival_counters(queries.device)

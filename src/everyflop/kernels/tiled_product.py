@@ -32,7 +32,7 @@ def choose_tile(chip: Chip, m: int, n: int, k: int, operand_bytes: int, group: i
     depth = group or min(depth_bytes // operand_bytes, max(32, triton.next_power_of_2(k)))
     tiles = triton.cdiv(m, tokens) * triton.cdiv(n, rows)
     # Adding the parts costs more as tiles grow, so only narrow ones are split past one block an SM.
-    most_blocks = chip.sm_count * (1.5 if tokens <= 32 else 1)
+    most_blocks = chip.sm_count * (2 if tokens <= 32 and k > 8192 else 1.5 if tokens <= 32 else 1)
     splits = 1
     while tiles * splits * 2 <= most_blocks and k >= 16 * depth * splits:
         splits *= 2

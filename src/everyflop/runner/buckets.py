@@ -36,26 +36,26 @@ class Bucket:
         sizes.append(adapter_tile_capacity(size, adapters) * ADAPTER_TILE_FIELDS)
         offsets = aligned_offsets(sizes)
         self._spans = [slice(offset, offset + words) for offset, words in zip(offsets, sizes, strict=False)]
-        self._words = page_table.new_zeros(offsets[-1])
-        self._words[self._spans[2]] = self._words[self._spans[5]] = -1
+        self._padding = np.zeros(offsets[-1], np.int32)
+        self._padding[self._spans[2]] = self._padding[self._spans[5]] = -1
+        self._words = torch.tensor(self._padding, device=page_table.device)
 
     def fill(self, plan: StepPlan) -> None:
         """Every word is rewritten, so nothing of an earlier plan survives in the padding."""
-        staging = staging_words(len(self._words), self._words.device)
+        staging = staging_words(len(self._padding), self._words.device)
         host = staging.numpy()
-        tokens, rotation_rows, cache_slots, *tiles, adapter_tiles = (host[span] for span in self._spans)
+        tokens, rotation_rows, cache_slots, short_tiles, long_tiles, adapter_tiles = self._spans
         count = len(plan.token_ids)
-        tokens[:count], tokens[count:] = plan.token_ids, 0
-        rotation_rows[:count], rotation_rows[count:] = plan.rotation_rows, 0
-        cache_slots[:count], cache_slots[count:] = plan.cache_slots, -1
+        host[:] = self._padding
+        host[tokens][:count] = plan.token_ids
+        host[rotation_rows][:count] = plan.rotation_rows
+        host[cache_slots][:count] = plan.cache_slots
         if self._planner:
-            self._used_tiles = self._planner.plan(
-                _sequences(plan), *(table.reshape(-1, TILE_FIELDS) for table in tiles)
-            )
-        adapter_tiles[:] = -1
+            tables = host[short_tiles].reshape(-1, TILE_FIELDS), host[long_tiles].reshape(-1, TILE_FIELDS)
+            self._used_tiles = self._planner.plan(_sequences(plan), *tables)
         if plan.adapter_slots is not None:
             fill_adapter_tiles(
-                np.repeat(plan.adapter_slots, plan.counts), adapter_tiles.reshape(-1, ADAPTER_TILE_FIELDS)
+                plan.adapter_slots.repeat(plan.counts), host[adapter_tiles].reshape(-1, ADAPTER_TILE_FIELDS)
             )
         self._words.copy_(staging, non_blocking=True)
 

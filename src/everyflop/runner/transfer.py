@@ -22,8 +22,10 @@ def staging_words(count: int, device: torch.device) -> Tensor:
 
 
 def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
-    """Send arrays in one copy. float32 stays so, and anything else arrives as its int32 words."""
-    words = [np.ascontiguousarray(array).view(np.int32) for array in arrays]
+    """Send arrays in one copy. float32 stays so, uint64 arrives as pairs of words, and all else as int32."""
+    words = [
+        np.ascontiguousarray(array, np.int32 if array.dtype.kind == "i" else None).view(np.int32) for array in arrays
+    ]
     offsets = aligned_offsets([part.size for part in words])
     staging = staging_words(offsets[-1], device)
     host = staging.numpy()

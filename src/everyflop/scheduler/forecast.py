@@ -19,8 +19,10 @@ class Forecast:
         """`max_tokens` is often far above what is written, so look no further than twice the usual answer."""
         return min(self._longest, int(2 * self._typical_output))
 
-    def observe(self, output_tokens: int) -> None:
-        self._typical_output += (output_tokens - self._typical_output) / 64
+    def observe(self, output_tokens: int, reached_limit: bool) -> None:
+        """An answer cut off by its limit shows only that answers are at least that long."""
+        if not reached_limit or output_tokens > self._typical_output:
+            self._typical_output += (output_tokens - self._typical_output) / 64
 
     def pages_to_come(self, remaining_tokens: int) -> int:
         return -(-min(remaining_tokens, self.horizon) // self._page_size)

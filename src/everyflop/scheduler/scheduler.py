@@ -42,7 +42,8 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
-        self._running = np.empty(0, np.int32)
+        # Slots are of NumPy's own index type, which halves the cost of each look-up.
+        self._running = np.empty(0, np.intp)
         self._forecast = Forecast(limits.pages, limits.page_size)
 
     @property
@@ -62,8 +63,10 @@ class Scheduler:
         if self.waiting.pop(request_id, None) is None:
             self._stop_running(sequence)
         if sequence.slot != NO_SLOT:
-            self._forecast.observe(int(self.table.lengths[sequence.slot] - self.table.prompt_lengths[sequence.slot]))
-            self.table.vacate(sequence.slot)
+            table, slot = self.table, sequence.slot
+            written = int(table.lengths[slot] - table.prompt_lengths[slot])
+            self._forecast.observe(written, table.lengths[slot] == table.limits[slot])
+            table.vacate(slot)
 
     def schedule(self, drafts: dict[int, Ints] | None = None) -> StepPlan | None:
         """Plan a step, and count its tokens as computed. `drafts` maps slots with no step in flight to guesses."""
@@ -76,7 +79,7 @@ class Scheduler:
         if admitted:
             new_slots, new_counts = np.array(admitted, np.int32).T
             self._running = np.concatenate([self._running, new_slots])
-            slots, counts = np.concatenate([slots, new_slots]), np.concatenate([counts, new_counts])
+            slots, counts = np.concatenate([slots, new_slots], dtype=np.intp), np.concatenate([counts, new_counts])
         return self._plan(slots, counts) if len(slots) else None
 
     def audit(self) -> None:
@@ -93,34 +96,38 @@ class Scheduler:
             self._restart_past_rope_switch(self.limits.rope_switch)
         slots = self.running
         lengths = table.lengths[slots] + table.pending[slots]
-        wanted = np.where(lengths < table.limits[slots], np.maximum(lengths - table.computed[slots], 0), 0)
-        counts = np.clip(self.limits.step_tokens - (np.cumsum(wanted) - wanted), 0, wanted).astype(np.int32)
+        counts = np.maximum(lengths - table.computed[slots], 0) * (lengths < table.limits[slots])
+        if counts.sum() > self.limits.step_tokens:
+            counts = np.clip(self.limits.step_tokens - (counts.cumsum(dtype=np.int32) - counts), 0, counts)
         extra = self.memory.shortfall(slots, counts)
-        while extra.sum() > self.memory.pool.available:
-            self._preempt(int(slots[-1]))
-            slots, counts, extra = slots[:-1], counts[:-1], extra[:-1]
-        self.memory.grow(slots, extra)
+        if extra.any():
+            while extra.sum() > self.memory.pool.available:
+                self._preempt(int(slots[-1]))
+                slots, counts, extra = slots[:-1], counts[:-1], extra[:-1]
+            self.memory.grow(slots, extra)
         self._running = slots
         if drafts:
             self._add_drafts(slots, counts, drafts)
-        return slots[counts > 0], counts[counts > 0]
+        busy = counts > 0
+        return slots[busy], counts[busy]
 
     def _add_drafts(self, slots: Ints, counts: Ints, drafts: dict[int, Ints]) -> None:
         """Guesses get only the budget and the pages that nothing else needs."""
-        table, budget = self.table, self.limits.step_tokens - int(counts.sum())
-        for index in np.flatnonzero(np.isin(slots, list(drafts)) & (counts == 1)).tolist():
-            slot = int(slots[index])
-            length = int(table.lengths[slot])
-            end = min(
-                table.limits[slot] - 1, (table.page_counts[slot] + self.memory.pool.available) * self.limits.page_size
-            )
-            if self.limits.rope_switch is not None and length <= self.limits.rope_switch:
-                end = min(end, self.limits.rope_switch)
-            guess = drafts[slot][: max(0, min(budget, int(end) - length))]
-            if table.computed[slot] == length - 1 and len(guess):
-                table.tokens[slot, length : length + len(guess)] = guess
-                counts[index] += len(guess)
-                budget -= len(guess)
+        table, page_size, switch = self.table, self.limits.page_size, self.limits.rope_switch
+        budget = self.limits.step_tokens - int(counts.sum())
+        for index, slot in enumerate(slots.tolist()):
+            length = table.lengths.item(slot)
+            if slot not in drafts or counts.item(index) != 1 or table.computed.item(slot) != length - 1:
+                continue
+            held = table.page_counts.item(slot) * page_size
+            end = min(table.limits.item(slot) - 1, held + self.memory.pool.available * page_size, length + budget)
+            if switch is not None and length <= switch:
+                end = min(end, switch)
+            guess = drafts[slot][: max(0, end - length)]
+            table.tokens[slot, length : length + len(guess)] = guess
+            counts[index] = 1 + len(guess)
+            budget -= len(guess)
+            if length + len(guess) > held:
                 own = slice(index, index + 1)
                 self.memory.grow(slots[own], self.memory.shortfall(slots[own], counts[own]))
 
@@ -188,16 +195,16 @@ class Scheduler:
         table, page_size = self.table, self.limits.page_size
         firsts, lengths, pending = table.computed[slots], table.lengths[slots], table.pending[slots]
         ends = firsts + counts
-        owners = np.repeat(slots, counts)
-        token_ends = np.cumsum(counts, dtype=np.int32)
-        positions = np.arange(len(owners), dtype=np.int32) + np.repeat(ends - token_ends, counts)
+        owners, token_ends = slots.repeat(counts), counts.cumsum()
+        positions = np.arange(len(owners)) + (ends - token_ends).repeat(counts)
         token_ids = table.tokens[owners, positions]
-        token_ids[token_ends[pending > 0] - 1] = -1 - slots[pending > 0]
+        if len(unread := pending.nonzero()[0]):
+            token_ids[token_ends[unread] - 1] = -1 - slots[unread]
         logit_counts = np.maximum(ends - lengths - pending + 1, 0)
-        for index in np.flatnonzero((firsts < lengths - 1) & (firsts > 0)).tolist():
+        for index in (firsts + 1 < lengths).nonzero()[0].tolist():
             self.memory.publish(table.sequences[slots[index]], int(ends[index]))
         table.computed[slots] = ends
-        table.pending[slots] += logit_counts > 0
+        table.pending[slots] = pending + (logit_counts > 0)
         return StepPlan(
             slots=slots,
             serials=table.serials[slots],

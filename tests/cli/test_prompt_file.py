@@ -1,0 +1,40 @@
+import pytest
+
+from everyflop.core.errors import InputError
+from everyflop.text.prompt_file import read_prompts
+
+PROMPTS = ["Hello, café", "prompt"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "Hello, café\r\n\r\nprompt  "),
+        ("a.jsonl", '{"prompt": "Hello, café"}\r\n\r\n"prompt"'),
+        ("no-suffix", '{"prompt": "Hello, café"}\n{"prompt": "prompt"}'),
+        ("a.json", '[\n{"prompt": "Hello, café"},\n"prompt"\n]'),
+        ("a.CSV", 'id,prompt\n1,"Hello, café"\n,\n2,prompt,\n'),
+        ("a.csv", "sep=;\nMy prompts;\n;\nid; Prompt \n1;Hello, café\n2;prompt\n"),
+        ("a.csv", "prompt\nHello, café\nprompt\n"),
+        ("a.csv", 'prompt,note\n"Hello, café",x\nprompt\n'),
+        ("a.tsv", "prompt\tid\nHello, café\t1\nprompt\t2\n"),
+    ],
+)
+def test_file_reads_the_same_however_it_was_saved(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert [entry.prompt for entry in read_prompts(tmp_path / name)] == PROMPTS
+
+
+def test_row_with_an_unquoted_delimiter_is_an_error_on_its_own_line(tmp_path):
+    (path := tmp_path / "a.csv").write_text('id,prompt\n1,"two\nlines"\n2,Hello, there\n')
+    first, second = read_prompts(path)
+    assert (first.prompt, second.line, second.prompt) == ("two\nlines", 4, None)
+    assert "3 cells" in second.error
+
+
+@pytest.mark.parametrize(("content", "named"), [(b"a,b\n1,2\n", "no column named prompt"), (b"prompt\n", "no prompts")])
+def test_table_without_prompts_is_refused(tmp_path, content, named):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(InputError, match=named):
+        read_prompts(tmp_path / "a.csv")

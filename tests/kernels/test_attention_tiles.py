@@ -1,0 +1,27 @@
+import numpy as np
+
+from everyflop.kernels import attention_tiles as tiles
+
+
+def planned(planner, sequences):
+    short, long = (
+        np.full((size, tiles.TILE_FIELDS), 99, np.int32) for size in planner.capacity(int(sequences.counts.sum()))
+    )
+    planner.plan(sequences, short, long)
+    return np.concatenate([short, long])
+
+
+def test_tiles_fit_their_tables_and_cover_each_token_once_on_both_paths(monkeypatch):
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        planner = tiles.TilePlanner(rng.choice([1, 3, 4, 16]), 16, 64, rng.choice([3, 50]), rng.random() < 0.2)
+        counts = rng.choice([1, 1, 1, 5, 16, 17, 200], rng.choice([1, 2, 3, 60]))
+        sequences = tiles.Sequences(np.arange(len(counts)), counts, rng.choice([0, 300, 5000, 100_000], len(counts)))
+        table = planned(planner, sequences)
+        coverage = np.zeros(counts.sum())
+        for _, first, count, _, _, splits, *_ in table[table[:, tiles.TOKEN_COUNT] > 0]:
+            coverage[first : first + count] += 1 / splits
+        np.testing.assert_allclose(coverage, 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(tiles, "FEW_SEQUENCES", 0)
+            assert (planned(planner, sequences) == table).all()
