@@ -218,6 +218,7 @@ def test_deterministic_prompt_gives_one_result_in_200_batches(tmp_path, quantiza
         "dtype": "bfloat16",
         "quantization": quantization,
         "max_num_batched_tokens": 512,
+        "max_num_seqs": 128,
     }
 
     def results(deterministic, batches):
