@@ -50,7 +50,7 @@ class PacedEngine:
 
     def __init__(self, config):
         vocab_size = read_json(Path(config.model) / "config.json")["vocab_size"]
-        self.info = EngineInfo(config.model, "paced", "none", vocab_size, 1024, config.max_num_seqs, 16, 1, (0,), False)
+        self.info = EngineInfo(config.model, "paced", "none", vocab_size, 1024, config.max_num_seqs, 16, 1, (0,), True)
         self._left, self._new = {}, set()
         self._step_ends = 0.0
 
@@ -133,12 +133,15 @@ def measure_offline(settings, prompts):
     run(warm_up, 16)
     first_token_s = []
     for prompt in singles:
-        time.sleep(PAUSE_S)
+        # The served engine polls through the pause, so this one must not go cold in it either.
+        awake_until = time.perf_counter() + PAUSE_S
+        while time.perf_counter() < awake_until:
+            pass
         first_token_s.append(run([prompt], 2)[0])
     return {
         "device": engine.info.device_name,
         "dtype": engine.info.dtype,
-        "tokens_per_s": len(batch) * OUTPUT_TOKENS / run(batch, OUTPUT_TOKENS)[1],
+        "tokens_per_s": len(batch) * OUTPUT_TOKENS / run(batch, OUTPUT_TOKENS)[1] if batch else None,
         "first_token_ms": 1000 * statistics.median(first_token_s),
     }
 
@@ -204,17 +207,19 @@ async def measure_http(settings, prompts, server):
         for text, _ in singles[FIRST_TOKEN_SAMPLES:]:
             await asyncio.sleep(PAUSE_S)
             first_token_s.append((await stream(session, text, 2))[0])
+        result = {
+            "first_token_ms": 1000 * statistics.median(on_socket_s),
+            "first_token_through_aiohttp_ms": 1000 * statistics.median(first_token_s),
+        }
+        if not batch:
+            return result | {"tokens_per_s": None}
         processes = {"server": psutil.Process(server.pid), "client": psutil.Process()}
         cpu_before = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
         began = time.perf_counter()
         chunks = await closed_loop(batch, OUTPUT_TOKENS)
         seconds, tokens = time.perf_counter() - began, len(batch) * OUTPUT_TOKENS
-    return {
-        "tokens_per_s": tokens / seconds,
-        "first_token_ms": 1000 * statistics.median(on_socket_s),
-        "first_token_through_aiohttp_ms": 1000 * statistics.median(first_token_s),
-        "tokens_per_chunk": tokens / chunks,
-    } | {
+    result |= {"tokens_per_s": tokens / seconds, "tokens_per_chunk": tokens / chunks}
+    return result | {
         f"{name}_cpu_us_per_token": 1e6 * (sum(process.cpu_times()[:2]) - cpu_before[name]) / tokens
         for name, process in processes.items()
     }
@@ -246,6 +251,8 @@ def main():
     parser.add_argument("--tokenizer", help="a folder; one that covers every id is made if this is left out")
     parser.add_argument("--concurrency", type=int, default=128)
     parser.add_argument("--num-prompts", type=int, default=512)
+    parser.add_argument("--first-token-only", action="store_const", const=0, dest="num_prompts", help="skip the rate")
+    parser.add_argument("--polling", action=argparse.BooleanOptionalAction, help="as for everyflop serve")
     parser.add_argument("--timeout", type=float, default=90, help="seconds for each half, loading included")
     parser.add_argument("--paced", action="store_true", help="no model: a stand-in engine with steps of 7 ms")
     parser.add_argument("--json", type=Path, default=Path("http_overhead.json"))
@@ -261,25 +268,32 @@ def main():
         settings = ServerSettings(
             engine=engine,
             port=port,
+            polling=options.polling,
             tokenizer=options.tokenizer or scratch,
             engine_class="http_overhead:PacedEngine" if options.paced else ServerSettings.engine_class,
         )
         prompts = make_prompts(settings.tokenizer, options.concurrency + 2 * FIRST_TOKEN_SAMPLES + options.num_prompts)
         offline, http = measure(settings, prompts, options.timeout)
-    share, added_ms = http["tokens_per_s"] / offline["tokens_per_s"], http["first_token_ms"] - offline["first_token_ms"]
     workload = {"concurrency": options.concurrency, "prompts": options.num_prompts}
     workload |= {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS}
     result = {"format_version": 1, "everyflop": __version__, "workload": workload, "offline": offline, "http": http}
-    write_json(options.json, result | {"share_of_offline": share, "added_first_token_ms": added_ms})
-    print(f"{offline['device']}, {offline['dtype']}, {workload}")
-    print(f"{'':8}{'tokens/s':>10}{'first token, ms':>18}")
-    for name, row in (("offline", offline), ("HTTP", http)):
-        print(f"{name:8}{row['tokens_per_s']:>10,.0f}{row['first_token_ms']:>18.2f}")
-    print(f"{'':8}{share:>10.1%}{added_ms:>+18.2f}")
-    with_client_ms = http["first_token_through_aiohttp_ms"] - offline["first_token_ms"]
-    print(f"With aiohttp's client in place of a plain socket, the first token is {with_client_ms:+.2f} ms")
-    server_us, client_us = http["server_cpu_us_per_token"], http["client_cpu_us_per_token"]
-    print(f"CPU a token: {server_us:.1f} us in the HTTP process, {client_us:.1f} us in the client")
+    result["share_of_offline"] = http["tokens_per_s"] and http["tokens_per_s"] / offline["tokens_per_s"]
+    result["added_first_token_ms"] = http["first_token_ms"] - offline["first_token_ms"]
+    write_json(options.json, result)
+    report(result)
+
+
+def report(result):
+    offline, http = result["offline"], result["http"]
+    print(f"{offline['device']}, {offline['dtype']}, {result['workload']}")
+    print(f"{'':38}{'offline':>10}{'HTTP':>10}")
+    alone = offline["first_token_ms"]
+    for client, key in (("plain socket", "first_token_ms"), ("aiohttp client", "first_token_through_aiohttp_ms")):
+        print(f"{'first token in ms, ' + client:38}{alone:>10.2f}{http[key]:>10.2f}{http[key] - alone:>+10.2f}")
+    if share := result["share_of_offline"]:
+        print(f"{'tokens/s':38}{offline['tokens_per_s']:>10,.0f}{http['tokens_per_s']:>10,.0f}{share:>10.1%}")
+        server_us, client_us = http["server_cpu_us_per_token"], http["client_cpu_us_per_token"]
+        print(f"CPU a token: {server_us:.1f} us in the HTTP process, {client_us:.1f} us in the client")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,16 @@ class ScriptedEngine:
         context, slots = config.max_model_len or CONTEXT, config.max_num_seqs or 64
         ends = (self.tokenizer.eos_token_id,)
         self.info = EngineInfo(
-            config.model, "script", "float32", len(self.tokenizer), context, slots, 16, PAGES, ends, False
+            config.model,
+            "script",
+            "float32",
+            len(self.tokenizer),
+            context,
+            slots,
+            16,
+            PAGES,
+            ends,
+            False,
         )
         self.requests = {}
         self.steps = 0

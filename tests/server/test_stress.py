@@ -217,3 +217,13 @@ def test_failures_at_start_are_one_line(script_folder, tmp_path):
     assert failure(broken) == "error: The weights are broken."
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in failure(script_folder, "--port", taken.getsockname()[1])
+
+
+def test_polling_loses_no_token_refusal_or_hang_up(script_folder):
+    with running_server(script_folder, "--polling", scripted=True) as server:
+        for _ in range(3):
+            *chunks, _ = server.events("/v1/completions", {"prompt": say("Awake")})
+            assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "Awake"
+            assert server.call("/v1/completions", {"prompt": "REFUSE", "stream": True})[0] == 400
+            server.send("/v1/completions", STREAM).close()
+        server.wait_until_idle()

@@ -87,6 +87,9 @@ def serve(
     allowed_origins: Annotated[list[str] | None, typer.Option(help="Web origins that may call it, or *.")] = None,
     enable_log_requests: Annotated[bool, typer.Option(help="Log each request's body, prompts included.")] = False,
     disable_log_stats: Annotated[bool, typer.Option(help="Leave out the line of rates.")] = False,
+    polling: Annotated[
+        bool | None, typer.Option(help="Poll briefly before sleeping, for a quicker first token.")
+    ] = None,
     tokenizer: Annotated[str | None, _text("A Hub id or a folder, in place of the model's tokenizer.")] = None,
     chat_template: Annotated[str | None, _text("A Jinja file, or the template itself.")] = None,
     tool_call_parser: Annotated[str | None, _text("hermes, llama3_json or mistral. Chosen if left out.")] = None,
@@ -157,6 +160,7 @@ def serve(
         step_timeout_s=step_timeout,
         shutdown_timeout_s=shutdown_timeout,
         max_restarts=max_restarts,
+        polling=polling,
         log_requests=enable_log_requests,
         log_stats=not disable_log_stats,
     )

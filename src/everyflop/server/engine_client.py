@@ -60,7 +60,8 @@ class EngineClient:
         self._adapter_loads.clear()
         self._child = child = Child("everyflop.server.engine_process", self._receive)
         await child.connect()
-        child.send(Launch(self._settings.engine_class, self._settings.engine, self._settings.step_timeout_s))
+        settings = self._settings
+        child.send(Launch(settings.engine_class, settings.engine, settings.step_timeout_s, settings.polling))
         watch = asyncio.create_task(self._watch(child, _LOADING_SILENCE_S))
         launched = asyncio.create_task(self._get_ready())
         try:

@@ -17,6 +17,7 @@ class Launch(NamedTuple):
     engine_class: str
     config: EngineConfig
     step_timeout_s: float | None
+    polling: bool | None
 
 
 class Add(NamedTuple):

@@ -22,11 +22,13 @@ from everyflop.server.engine_messages import (
     Report,
     UnloadAdapter,
 )
+from everyflop.server.settings import should_poll
 
 GPU_STEP_TIMEOUT_S = 20
 CPU_STEP_TIMEOUT_S = 600
 # A command can read a large adapter from a slow disk.
 _COMMANDS_TIMEOUT_S = 120
+_AWAKE_S = 1.0
 _HEARTBEATS_TO_CLEAN_UP = 20
 
 
@@ -80,6 +82,15 @@ def _obey(engine: Any, parent: Parent, commands: list[Any]) -> dict[int, tuple[s
     return refused
 
 
+def _await_commands(parent: Parent, awake_s: float) -> list[Any]:
+    """Poll for a while before sleeping: the next request often follows soon, and a sleeping core is slow to wake."""
+    sleep_at = time.monotonic() + awake_s
+    while time.monotonic() < sleep_at:
+        if commands := parent.receive(wait=False):
+            return commands
+    return parent.receive(wait=True)
+
+
 def _step_timeout_s(launch: Launch) -> float:
     on_gpu = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
     return launch.step_timeout_s or (GPU_STEP_TIMEOUT_S if on_gpu else CPU_STEP_TIMEOUT_S)
@@ -96,13 +107,14 @@ def _run(parent: Parent) -> None:
         return
     # A full collection over torch's objects would stall every stream.
     gc.freeze()
+    awake_s = _AWAKE_S if should_poll(launch.polling, engine.info) else 0
     beats_per_step = _step_timeout_s(launch) / HEARTBEAT_S
     with suppress(ConnectionError):
         parent.send(engine.info)
         parent.send(Report(StepOutput(), engine.stats(), {}))
         while True:
             heart.beats_left = float("inf")
-            commands = parent.receive(wait=not engine.has_work)
+            commands = parent.receive(wait=False) if engine.has_work else _await_commands(parent, awake_s)
             heart.beats_left = _COMMANDS_TIMEOUT_S / HEARTBEAT_S
             refused = _obey(engine, parent, commands)
             heart.beats_left = beats_per_step

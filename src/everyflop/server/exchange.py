@@ -21,6 +21,8 @@ from everyflop.text.formats import MISTRAL
 
 to_json = msgspec.json.Encoder().encode
 
+# Waking a core that slept through a short prefill would add to the first token's time.
+_FIRST_TOKEN_POLL_S = 0.025
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -127,6 +129,8 @@ class Exchange(ABC):
         return response
 
     async def _stream(self, request: web.Request, generation: Generation) -> web.StreamResponse:
+        if request.app[SERVICE].can_poll:
+            await generation.poll(_FIRST_TOKEN_POLL_S)
         # The status line waits for the first token, so that a refusal is never hidden inside a 200.
         updates = await generation.updates()
         response = _EventStream(headers=_STREAM_HEADERS)

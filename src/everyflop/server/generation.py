@@ -1,6 +1,7 @@
 """The sequences of one HTTP request. Each step's tokens become updates here, whether or not the client is reading."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 from itertools import chain
 
@@ -148,6 +149,12 @@ class Generation:
             await self._waiter
         updates, self._updates = self._updates, []
         return updates
+
+    async def poll(self, seconds: float) -> None:
+        """Keep the event loop from sleeping until there is news, or for `seconds`. It serves others meanwhile."""
+        until = time.monotonic() + seconds
+        while not self._updates and self._error is None and time.monotonic() < until:
+            await asyncio.sleep(0)
 
     async def complete(self) -> list[Update]:
         """One update a choice, holding all of it."""

@@ -21,7 +21,7 @@ from everyflop.server.generation import Choice, Generation
 from everyflop.server.grammar_checker import GrammarChecker
 from everyflop.server.metrics import Metrics
 from everyflop.server.served_model import Job, ServedModel
-from everyflop.server.settings import MAX_BODY_BYTES, ServerSettings
+from everyflop.server.settings import MAX_BODY_BYTES, ServerSettings, should_poll
 from everyflop.text.detokenizer import Detokenizer
 
 Result = TypeVar("Result")
@@ -47,11 +47,17 @@ class Service:
         self.started_at = int(time.time())
         self.draining = False
         self.open_requests = 0
+        self._polling = should_poll(settings.polling, engine.info)
         self._open_sequences = 0
         self._unprepared_bytes = 0
         self._request_ids = count()
         self._threads = ThreadPoolExecutor(4, "prepare")
         self._thread_for_large = ThreadPoolExecutor(1, "prepare-large")
+
+    @property
+    def can_poll(self) -> bool:
+        """With more requests open, the event loop is kept awake anyway."""
+        return self._polling and self.open_requests == 1
 
     def check_available(self) -> None:
         if reason := "The server is shutting down." if self.draining else self.engine.unavailable:

@@ -1,9 +1,11 @@
 """The server's settings, and the limits that have no flag."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from everyflop.core.config import EngineConfig
+from everyflop.core.request import EngineInfo
 
 MAX_BODY_BYTES = 8 << 20
 MAX_JSON_DEPTH = 64
@@ -11,6 +13,13 @@ MAX_JSON_CONTAINERS = 200_000
 MAX_SEQUENCES_PER_REQUEST = 1024
 MAX_ADAPTERS = 256
 GRAMMAR_CPU_SECONDS = 1.0
+_CORES_FOR_POLLING = 8
+
+
+def should_poll(asked: bool | None, info: EngineInfo) -> bool:
+    """Unless asked, only where it takes no core from the model or from the other process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    return info.cuda_graphs and cores >= _CORES_FOR_POLLING if asked is None else asked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +45,7 @@ class ServerSettings:
     step_timeout_s: float | None = None
     shutdown_timeout_s: float = 30
     max_restarts: int = 3
+    polling: bool | None = None
     log_requests: bool = False
     log_stats: bool = True
     # What the engine process builds. Tests and benchmarks put a stand-in here.
