@@ -24,9 +24,9 @@ def cublas_block_scaled(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) 
 
 def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal, for one query or for as many as there are keys."""
-    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(backend):
-        out = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=q.shape[1] > 1, enable_gqa=True)
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
     return out.transpose(1, 2)
 
 

@@ -1,6 +1,6 @@
 """Times calls on a GPU. Rivals take turns, because the card's clock moves with its power draw."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
 import torch
@@ -14,7 +14,7 @@ SLOW_SECONDS = 0.015
 Calls = Sequence[Callable[[], object]]
 
 
-def time_in_turns(rivals: dict[str, Calls], turns: int = TURNS) -> dict[str, float]:
+def time_in_turns(rivals: Mapping[str, Calls], turns: int = TURNS) -> dict[str, float]:
     """The median seconds of each rival. A turn replays a CUDA graph that rotates through its calls."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
