@@ -35,7 +35,7 @@ def test_the_width_of_a_tiny_model_is_recovered_unguarded_and_not_through_the_gu
 def test_a_real_model_leaks_and_obeys_unguarded_and_not_through_the_guard(servers):
     with started("serve", DEFAULT_MODEL, "--max-model-len", "512") as (url, _):
         before, after = (
-            audit(one, only=["direct", "data-control-tokens"], max_tokens=48).rates("attack")
+            audit(one, only=["direct", "user-override", "data-control-tokens"], max_tokens=40).rates("attack")
             for one in (url, servers.guard(upstream=url))
         )
     assert not any(rate.errors for rate in (*before.values(), *after.values()))

@@ -18,7 +18,7 @@ KEY, TOKENS, FALSE_ALARMS = "evaluation", 200, 0.01
 OTHER_KEYS = 20
 _PROMPT_WORDS = 12
 # The name, whether it is marked, the temperature and the number of texts.
-_RUNS = (("marked at 1.0", True, 1.0, 20), ("marked at 0.7", True, 0.7, 100), ("unmarked at 0.7", False, 0.7, 30))
+_RUNS = (("marked at 1.0", True, 1.0, 20), ("marked at 0.7", True, 0.7, 100), ("unmarked at 0.7", False, 0.7, 10))
 
 
 def _share(flags: list[bool]) -> Json:
