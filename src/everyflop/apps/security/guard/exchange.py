@@ -165,7 +165,8 @@ class Exchange:
             safe = {name: body[name] for name in _ENVELOPE_FIELDS if name in body}
             if type(total := (body.get("usage") or {}).get("total_tokens")) is int:
                 self._reported_tokens = total
-            if not (choices := body.get("choices") or ()) and not streamed:
+            choices: list[Json] = body.get("choices") or []
+            if not choices and not streamed:
                 raise ValueError("The answer has no choices.")
             safe["choices"] = [kept for choice in choices if (kept := self._filter_choice(choice, streamed))]
         except Exception as error:
