@@ -195,7 +195,7 @@ class Exchange:
             delta, logprobs, reason = {"content": ""}, None, "length" if ran_out else CONTENT_FILTER
         if not streamed:
             delta = {"role": "assistant", "content": None, **delta}
-            for call in delta.get("tool_calls", ()):
+            for call in delta.get("tool_calls") or ():
                 del call["index"]
         elif not (reason or logprobs or any(delta.values())):
             return None
