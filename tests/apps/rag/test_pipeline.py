@@ -31,6 +31,7 @@ def test_supported_draft_is_the_answer_and_cites_its_line(tmp_path):
     [
         ("The pump weighs 14.5 kilograms. It was made on Mars.", "The pump weighs 14.5 kilograms."),
         ("<passage>The pump weighs 14.5 kilograms.</passage>", "The pump weighs 14.5 kilograms."),
+        ("Pump # Pump The pump weighs 14.5 kilograms.", "14.5 kilograms"),
         ("The pump weighs 41 kilograms.", "14.5 kilograms"),
         ("The blue pump weighs 14.5 kilograms, 32.", "14.5 kilograms"),
         ("The pump weighs 14.5 kilograms including oil, crate, straps and spare seals.", "14.5 kilograms"),

@@ -76,6 +76,9 @@ def supported_claims(models: Models, question: str, draft: str, findings: Sequen
 
 
 def _agrees(claim: str, finding: Finding, question: str) -> bool:
+    heading = finding.passage.heading
+    if heading and claim.startswith(f"{heading} {finding.passage.text.split()[0]}"):
+        return False  # An echo of the prompt, heading and all, is entailed but is no answer.
     said = words(claim)
     known = set(words(f"{finding.passage.titled_text} {question}"))
     # Entailment models pass a wrong digit easily.
