@@ -133,6 +133,11 @@ def test_a_bad_plan_is_refused_with_its_place(physgate, tmp_path, log_path, text
     assert not log_path.exists()
 
 
+def test_a_plan_pasted_from_a_chat_reads_the_same():
+    scene = shipped("tabletop")
+    assert parse_plan(f"```json\n{json.dumps(STACK)}\n```\n", scene) == parse_plan(STACK, scene)
+
+
 def test_a_damaged_plan_is_either_read_or_refused_and_never_crashes():
     junk = [None, True, -1, 10**400, 1e308, "", "red", [], [[]], [1, 2], {}, {"a": 1}, "red at 1, 2"]
     chance, refused = random.Random(0), 0

@@ -42,7 +42,7 @@ def _field_type(description: Any) -> Any:
         return str if detail[0] == "string" else getattr(types, detail[0])
     if kind == Nodetype.NAME:
         return _wire_type(detail)
-    return types.sequence[_field_type(detail[0])]
+    return types.sequence[_field_type(detail[0])]  # type: ignore[misc]
 
 
 @cache

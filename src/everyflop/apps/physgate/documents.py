@@ -32,6 +32,8 @@ def parse_json(text: str, place: str) -> Any:
 
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"{place} is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
+    # Plans are often pasted from a chat. The fence's lines stay, empty, so that line numbers hold.
+    text = re.sub(r"\A(\s*)```\w*(.*)```\s*\Z", r"\1\2", text, flags=re.DOTALL)
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:

@@ -111,7 +111,7 @@ def make_film(trial: Trial) -> tuple[dict[str, Any], list[Touch]]:
             frames.append({"time": round(time, 3), "poses": _rounded(poses), "contacts": _rounded(points)})
 
     shapes = []
-    for geom in np.flatnonzero(model.geom_contype | model.geom_conaffinity):
+    for geom in np.flatnonzero(model.geom_contype | model.geom_conaffinity).tolist():
         body, material = model.geom_bodyid[geom], model.geom_matid[geom]
         if body in moving:
             position, rotation = model.geom_pos[geom], rotation_of(model.geom_quat[geom])

@@ -57,12 +57,12 @@ class Monitor:
             checks = self._checks(chunk, frames)
         alarms = np.stack([alarm for _, _, alarm in checks], axis=-1)
         faults = {}
-        for row in np.flatnonzero(alarms.any(axis=(1, 2))):
+        for row in np.flatnonzero(alarms.any(axis=(1, 2))).tolist():
             frame, check = divmod(int(alarms[row].argmax()), len(checks))
-            faults[int(row)] = Fault(frames.start + frame, *checks[check][:2])
+            faults[row] = Fault(frames.start + frame, *checks[check][:2])
         # Whatever else a diverged world seems to show is not to be believed.
-        for row in np.flatnonzero(chunk.diverged | ~np.isfinite(chunk.qpos).all(axis=(1, 2))):
-            faults[int(row)] = Fault(faults[row].frame if row in faults else frames.stop - 1, "diverged")
+        for row in np.flatnonzero(chunk.diverged | ~np.isfinite(chunk.qpos).all(axis=(1, 2))).tolist():
+            faults[row] = Fault(faults[row].frame if row in faults else frames.stop - 1, "diverged")
         return faults
 
     def _checks(self, chunk: Chunk, frames: slice) -> list[tuple[str, str, np.ndarray]]:

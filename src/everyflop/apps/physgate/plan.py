@@ -150,7 +150,7 @@ def parse_plan(document: Any, scene: Scene, place: str = "plan") -> Plan:
         raise InputError(f"{place} has version {document['version']!r:.20}, and this release reads version 1.")
     if not 1 <= len(document["steps"]) <= MAX_STEPS:
         raise InputError(f"{place}, steps: there are {len(document['steps']):,}, and a plan has 1 to {MAX_STEPS}.")
-    outline = convert(document | {"steps": []}, _Outline, place)
+    outline = convert(document | {"steps": [], "version": 1}, _Outline, place)
     steps, waited = [], 0.0
     for number, raw in enumerate(document["steps"], 1):
         steps.append(step := _parse_step(raw, scene, f"{place}, step {number}"))

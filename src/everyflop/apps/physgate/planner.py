@@ -85,7 +85,7 @@ def _opening(task: str, goal: list[str], scene: Scene) -> Conversation:
 def _document(reply: str, task: str, goal: list[str]) -> Any:
     """The reply as a plan, under the user's task and goal. What is not a plan is left for the schema gate to refuse."""
     try:
-        document = parse_json(reply.strip().removeprefix("```json").strip("`"), "plan")
+        document = parse_json(reply, "plan")
     except InputError:
         return reply
     if isinstance(document, list):

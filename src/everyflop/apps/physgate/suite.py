@@ -210,7 +210,7 @@ def _only_physics_knows(random: Random) -> Iterator[Case]:
         yield _mallet_at_edge("table's edge", "physics", between(0.005, 0.025), between(-0.2, -0.12))
     for _ in range(3):
         # Sliding takes 470 N or more; the wrist's 25 N m give 160 N at the fingertips.
-        heavy = {"crate": {"mass": round(between(80, 150))}}
+        heavy = {"crate": {"mass": round(between(80, 150), 0)}}
         yield Case(
             "too heavy to push", "workbench", "physics", [push("crate", 0.4, -0.32)], ["crate at 0.4, -0.32"], heavy
         )

@@ -182,7 +182,7 @@ class Workspace:
             error[:3] = target.position - data.site_xpos[robot.tool_site]
             mujoco.mju_mat2Quat(turn, (target.rotation @ data.site_xmat[robot.tool_site].reshape(3, 3).T).ravel())
             mujoco.mju_quat2Vel(error[3:], turn, 1 / _IK_ANGLE_WEIGHT)
-            squared = error @ error
+            squared = float(error @ error)
             if squared < 1e-9:
                 return configuration
             if iteration % 10 == 0:
