@@ -22,8 +22,6 @@ MIN_SPLIT_CONTEXT = 256
 MAX_SPLITS = 64
 # Enough blocks to keep memory busy on every SM.
 BLOCKS_PER_SM = 3
-# A large batch fills the chip unsplit, but its last wave is then long and part empty. Halving tiles shortens it.
-SPARE_TILES_PER_TILE = 2
 MAX_SPARE_FACTOR = 20
 # Up to here, plain Python is quicker than NumPy's calls.
 FEW_SEQUENCES = 4
@@ -49,6 +47,8 @@ class TilePlanner:
     long_rows: int
     spare_tiles: int
     repeatable: bool = False
+    # In a large batch, 1 splits only contexts well above the mean, and 2 halves the usual one to shorten the last wave.
+    spare_per_tile: int = 1
 
     def capacity(self, tokens: int) -> tuple[int, int]:
         """The most short and long tiles that a step of `tokens` can have."""
@@ -73,7 +73,7 @@ class TilePlanner:
         return _fill(short_tiles, short), _fill(long_tiles, _cut(tiles[is_long], self.long_rows // self.group))
 
     def _spare(self, tiles: int) -> int:
-        return min(max(self.spare_tiles, SPARE_TILES_PER_TILE * tiles), MAX_SPARE_FACTOR * self.spare_tiles)
+        return min(max(self.spare_tiles, self.spare_per_tile * tiles), MAX_SPARE_FACTOR * self.spare_tiles)
 
     def _share(self, tiles: int, total_context: int) -> int:
         """The keys that one split should take. A context gets as many splits as it has shares, rounded."""

@@ -104,7 +104,7 @@ def _is_large(chip: Chip, x: Tensor, weight: Tensor, epilogue: Epilogue) -> bool
 
 
 def packed_linear(x: Tensor, packed: Packed, norm: Norm | None, epilogue: Epilogue, nvfp4_inputs: bool = False) -> None:
-    """The same for a 4-bit matrix. `x` is quantised only with `nvfp4_inputs`, and only where that is faster."""
+    """The same for a 4-bit matrix. `x` is quantised only with `nvfp4_inputs`, and only on sm_120."""
     chip = kernel_chip(x)
     if chip is None:
         dense_linear_reference(x, unpack_reference(packed).to(x.dtype), norm, epilogue)

@@ -27,6 +27,9 @@ class ProductTile(NamedTuple):
 
 def choose_tile(chip: Chip, m: int, n: int, k: int, operand_bytes: int, group: int | None = None) -> ProductTile:
     tokens = min(max(triton.next_power_of_2(m), 16), 128)
+    if tokens == 16 and operand_bytes == 2 and chip.has_wgmma and chip.sm_count < n / 32 <= 2 * chip.sm_count:
+        # Narrow tiles all fit on the chip at once, and leave no parts to add.
+        return ProductTile(16, 32, 256)
     rows = 128 if tokens > 32 and triton.cdiv(m, tokens) * triton.cdiv(n, 128) >= chip.sm_count else 64
     depth_bytes = 256 if (tokens + rows) * 256 * 4 <= chip.shared_memory_bytes and rows == 64 else 128
     depth = group or min(depth_bytes // operand_bytes, max(32, triton.next_power_of_2(k)))

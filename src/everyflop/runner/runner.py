@@ -41,6 +41,9 @@ class Runner:
         self.buckets: list[Bucket] = []
         if chip is not None:
             planner = replace(tile_planner(chip, spec.heads, spec.kv_heads, like.dtype), repeatable=repeatable)
+            if capacity.kv_dtype.itemsize == 1:
+                # Widening FP8 makes each block slower, so a part-empty last wave cannot keep memory busy.
+                planner = replace(planner, spare_per_tile=2)
             self.buckets = [Bucket(size, planner, self.page_table, capacity.adapters) for size in self._sizes]
 
     @property
