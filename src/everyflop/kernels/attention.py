@@ -11,9 +11,9 @@ from torch import Tensor
 
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.attention_problem import AttentionProblem
-from everyflop.kernels.cuda.hopper_attention import hopper_attention
+from everyflop.kernels.cuda.hopper_attention import hopper_attention, suits_hopper
 from everyflop.kernels.launch import kernel_chip, launch
-from everyflop.kernels.operands import HALVES, with_aligned_rows
+from everyflop.kernels.operands import with_aligned_rows
 
 MAX_HEAD_DIM = 256
 _NOTHING = tl.constexpr(float("-inf"))
@@ -206,6 +206,6 @@ def attention(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
     problem = problem._replace(q=with_aligned_rows(q), k=with_aligned_rows(k), v=with_aligned_rows(v))
     out = q.new_empty(q.shape)
     log_sum_exp = q.new_empty(q.shape[:3], dtype=torch.float32)
-    kernel = hopper_attention if chip.has_wgmma and q.dtype in HALVES else flash_attention
+    kernel = hopper_attention if suits_hopper(chip, problem) else flash_attention
     kernel(chip, problem, out, log_sum_exp)
     return out, log_sum_exp

@@ -156,6 +156,7 @@ def attention_cases() -> Iterator[Case]:
     yield attention_case([200, 129], [700, 129], (2, 1), 96, window=300)
     yield attention_case([260], [520], (1, 1), 80, causal=False, window=40)
     yield attention_case([33], [256], (2, 1), 192, causal=False)
+    yield attention_case([33, 5], [140, 0], (2, 1), 160)
 
 
 def top_k_cases() -> Iterator[Case]:

@@ -59,6 +59,9 @@ void for_box(const TensorMap& map, Corner at, int rank, u32 address, Visit visit
 }
 
 inline void tma_multicast(void* shared, const TensorMap& map, Corner at, Barrier& barrier, u16 blocks) {
+  // A packed map, whose outer dimension slides along its rows, has a base that need not be mapped.
+  const bool packed = map.sizes[3] == map.sizes[1] + 1 && map.strides[2] == map.strides[0];
+  machine::require(!packed || (at.column < map.sizes[0] && at.row < map.sizes[1]), "a packed load wholly outside");
   for (int rank = 0; rank < CLUSTER; ++rank) {
     if (!(blocks >> rank & 1)) continue;
     for_box(map, at, rank, shared_address(shared), [](u8* to, const u8* from) { *to = from ? *from : 0; });

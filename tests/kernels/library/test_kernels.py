@@ -22,6 +22,9 @@ from tests.kernels.emulator import emulating
 CUDA = pytest.mark.gpu if ON_GPU else pytest.mark.slow
 ATTENTION_KERNELS = [pytest.param("triton", marks=pytest.mark.kernel), pytest.param("cuda", marks=CUDA)]
 
+# The others take the Triton kernel on Hopper too.
+HOPPER_ATTENTION_CASES = [c for c in cases.attention_cases() if "float32" not in c.name and "x160" not in c.name]
+
 
 def by_name(*groups):
     return [pytest.param(case, id=case.name) for group in groups for case in group]
@@ -58,7 +61,7 @@ def test_cuda_kernel_matches_its_reference(case):
 
 
 @CUDA
-@pytest.mark.parametrize("case", by_name(case for case in cases.attention_cases() if "float32" not in case.name))
+@pytest.mark.parametrize("case", by_name(HOPPER_ATTENTION_CASES))
 def test_hopper_attention_matches_float64(case):
     with cuda_kernels():
         check(case)

@@ -32,6 +32,12 @@ class Problem(ctypes.Structure):
     )
 
 
+def suits_hopper(chip: Chip, problem: AttentionProblem) -> bool:
+    """Heads of 136 to 192 leave the last of four panels wholly outside, which a packed tensor map cannot load."""
+    empty_panel = problem.query_starts is not None and 128 < problem.q.shape[3] <= 192
+    return chip.has_wgmma and problem.q.element_size() == 2 and not empty_panel
+
+
 def hopper_attention(chip: Chip, problem: AttentionProblem, out: Tensor, log_sum_exp: Tensor) -> None:
     """The tensors' rows must be aligned."""
     q, k, v, query_starts, key_starts = problem[:5]

@@ -17,7 +17,8 @@ struct Sequences {
 };
 
 // For packed sequences, the tensor map's rows end where the sequence does, and `outer` slides that end along the
-// tokens. So TMA itself keeps a tile from reading or writing the next sequence.
+// tokens. So TMA itself keeps a tile from reading or writing the next sequence. Such a map's base lies before the
+// tensor, and a load that is wholly out of bounds can fault on it, so every load must hold at least one real value.
 struct Span {
   int length, first_row, outer;
   i64 first_token;
@@ -100,6 +101,7 @@ DEVICE void produce(Shared& shared, const TensorMap& q, const TensorMap& k, cons
   QueryRing::Cursor q_cursor;
   KeyRing::Cursor k_cursor, v_cursor;
   for_my_work(problem, [&](const Work& work) {
+    if (work.keys.length == 0) return;
     const int head = work.head / problem.group;
     const auto fetch = [&](KeyTile* tiles, KeyRing& ring, KeyRing::Cursor& cursor, const TensorMap& map, int key) {
       Barrier& full = ring.acquire(cursor, sizeof(KeyTile));
@@ -209,6 +211,10 @@ struct Consumer {
   }
 
   DEVICE void attend(const Work& work, const TensorMap& out_map) {
+    if (work.keys.length == 0) {
+      UNROLL for (int i = 0; i < HEAD / 2; ++i) out[i] = 0;
+      return write(work, out_map, {minus_infinity(), minus_infinity()});
+    }
     const int first_query = work.first_query + 16 * warp;
     const int shift = work.keys.length - work.queries.length, position = first_query + shift;
     // Every query of the block sees the whole of a tile that begins between these two.
@@ -256,8 +262,12 @@ struct Consumer {
     softmax.finish(inverse_sums, log_sums);
     finish_values();
     scale_out(inverse_sums);
-    shared.outboxes[warp].send(out, out_map, work.queries.corner(0, first_query, work.head));
+    write(work, out_map, log_sums);
+  }
 
+  DEVICE void write(const Work& work, const TensorMap& out_map, const float (&log_sums)[2]) {
+    const int first_query = work.first_query + 16 * warp;
+    shared.outboxes[warp].send(out, out_map, work.queries.corner(0, first_query, work.head));
     UNROLL for (int half = 0; half < 2; ++half) {
       const int query = first_query + lane_index() / 4 + 8 * half;
       if (lane_index() % 4 != 0 || query >= work.queries.length) continue;
