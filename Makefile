@@ -29,9 +29,9 @@ test: lint
 test-slow: .venv/.everything
 	$(PYTEST) -m slow
 
-# Pins what is installed. The +cpu suffix goes, so that one lock serves CPU and CUDA machines.
+# Pins what is installed. One lock serves CPU and CUDA machines: torch's CUDA build pins NVIDIA's packages itself.
 lock:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements/lock.txt
+	$(BIN)/pip freeze --exclude-editable | sed -E 's/\+cpu$$//; /^(nvidia|cuda)-/d' > requirements/lock.txt
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

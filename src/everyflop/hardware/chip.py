@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -42,5 +43,6 @@ CHIPS = {
 
 @cache
 def chip_of(device: torch.device) -> Chip:
-    card = torch.cuda.get_device_properties(device)
+    # torch's type stubs lack the opt-in limit.
+    card: Any = torch.cuda.get_device_properties(device)
     return Chip(card.name, card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
