@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from everyflop.bench.compare import compare
 from everyflop.bench.intervals import mean_interval, t_quantile
-from everyflop.bench.results import Finding, Load, write_results
+from everyflop.bench.results import Finding, Load, Results, write_results
+from everyflop.bench.saved import read_results
 from everyflop.core.errors import InputError
 from tests.bench.harness import command, results_of
 
@@ -112,3 +115,10 @@ def test_files_that_are_not_results_are_refused(tmp_path, text, message):
     (tmp_path / "bad").write_text(text)
     with pytest.raises(InputError, match=message):
         command("bench_compare", tmp_path / "bad", tmp_path / "bad")
+
+
+def test_stored_results_open_and_their_real_loss_is_caught():
+    stored = read_results(Path(__file__).parents[2] / "benchmarks/results/waterfall-h100.json")
+    _, without_overlap, with_overlap, *_ = (Results(cases=[case]) for case in stored.cases)
+    assert compare(with_overlap, without_overlap).regressions[0].metric == "Output tokens/s"
+    assert not compare(with_overlap, with_overlap).regressions

@@ -79,7 +79,9 @@ def analyse(sweep: Sweep, link_gb_s: float | None = None) -> Sweep:
     # Between hosts the network is the link, and a datasheet says nothing of that.
     sheet = match_device(sweep.device or "") if sweep.hosts == 1 else None
     sweep.link_gb_s = link_gb_s or (sheet.link_gb_s if sheet else None)
-    if sweep.link_gb_s:
+    if sweep.ranks == 1:
+        sweep.warnings.append("With one rank nothing crosses a link, so only the cost of a call is measured.")
+    elif sweep.link_gb_s:
         sweep.share_of_link = sweep.peak_busbw_gb_s / sweep.link_gb_s
         # NVLS reduces in the switch, so an all-reduce moves as little as half of what bus bandwidth assumes.
         if sweep.share_of_link > (2 if sweep.collective == "all_reduce" and sweep.algorithm != "Ring" else 1):
