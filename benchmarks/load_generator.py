@@ -3,14 +3,16 @@
     python benchmarks/load_generator.py --streams 600 --step-ms 20
 
 A server in another process sends one chunk to every stream each step, in a burst, as an engine does. It notes when
-it received each request and sent its first and last chunk, and the client's figures are held against those.
+each request arrived and when it sent its first and last chunk, and the client's figures are held against those. Arrival
+is the kernel's stamp: a request that comes during a burst waits in the socket, and that wait is the server's.
 """
 
 import argparse
 import asyncio
 import json
 import multiprocessing
-import re
+import socket
+import struct
 import time
 from statistics import median
 
@@ -21,6 +23,7 @@ from everyflop.bench.load.generator import Generator
 from everyflop.bench.load.metrics import summarise
 from everyflop.bench.load.shapes import Shape
 
+SO_TIMESTAMPNS = 35  # Linux's. The socket module has no name for it.
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 CHOICE = {"index": 0, "text": " word", "logprobs": None, "finish_reason": None}
 EVENT = {"id": "cmpl-" + "0" * 32, "object": "text_completion", "created": 1, "model": "model", "choices": [CHOICE]}
@@ -35,28 +38,36 @@ async def serve(pipe, options):
     token, end = chunk(json.dumps(EVENT)), chunk("[DONE]") + b"0\r\n\r\n"
     streams, truth = {}, []
 
-    class Connection(asyncio.Protocol):
-        def connection_made(self, transport):
-            self.transport = transport
+    loop, listener = asyncio.get_running_loop(), socket.create_server(("127.0.0.1", 0), backlog=4096)
+    listener.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
 
-        def data_received(self, data):
-            if re.search(rb"\{\}$", data):
-                self.transport.write(HEAD)
-                streams[self.transport] = [time.perf_counter()]
+    def accept():
+        connection = listener.accept()[0]
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        loop.add_reader(connection, read, connection)
 
-    server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=4096)
-    pipe.send(server.sockets[0].getsockname()[1])
-    next_step = time.perf_counter()
+    def read(connection):
+        data, stamps, *_ = connection.recvmsg(1 << 16, 64)
+        if not data:
+            loop.remove_reader(connection)
+        elif data.endswith(b"{}"):
+            seconds, nanoseconds = struct.unpack("qq", stamps[0][2])
+            connection.sendall(HEAD)
+            streams[connection] = [seconds + nanoseconds / 1e9]
+
+    loop.add_reader(listener, accept)
+    pipe.send(listener.getsockname()[1])
+    next_step = time.time()
     while len(truth) < options.streams * options.rounds:
         next_step += options.step_ms / 1000
-        await asyncio.sleep(next_step - time.perf_counter())
-        for transport, times in list(streams.items()):
-            if time.perf_counter() - times[0] >= options.ttft_ms / 1000:
-                times.append(time.perf_counter())
-                transport.write(token if len(times) <= options.tokens else token + end)
+        await asyncio.sleep(next_step - time.time())
+        for connection, times in list(streams.items()):
+            if time.time() - times[0] >= options.ttft_ms / 1000:
+                times.append(time.time())
+                connection.sendall(token if len(times) <= options.tokens else token + end)
                 if len(times) > options.tokens:
                     truth.append((times[0], times[1], times[-1]))
-                    del streams[transport]
+                    del streams[connection]
     await asyncio.sleep(0.1)
     pipe.send(truth)
 

@@ -1,5 +1,6 @@
 """Finds the command's module and runs it. Errors that a user can act on end here as one message."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -70,6 +71,9 @@ def _dispatch(command: Command, program: str, arguments: list[str]) -> None:
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        # A model writes any character, whatever the terminal's encoding can hold.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:] == ["--version"]:
         print(f"everyflop {__version__}")
         return

@@ -32,7 +32,12 @@ def write_reference(product: Tensor, epilogue: Epilogue) -> None:
 
 
 def dense_linear_reference(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
-    write_reference(torch.nn.functional.linear(rms_norm_reference(x, norm) if norm else x, weight), epilogue)
+    x = rms_norm_reference(x, norm) if norm else x
+    if len(x) > 16:
+        return write_reference(x @ weight.T, epilogue)
+    # A CPU's BLAS streams the weights fastest as the left operand, and may give a lone column only one thread.
+    columns = (x.repeat(2, 1) if len(x) == 1 else x).T
+    write_reference((weight @ columns).T[: len(x)], epilogue)
 
 
 def dense_linear(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:

@@ -1,7 +1,7 @@
 """Causal attention over paged keys and values. One kernel serves decode and prefill, with different tiles."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from everyflop.hardware.chip import Chip
+from everyflop.kernels.attention_reference import Gather, attend_gathered, plan_gathers
 from everyflop.kernels.attention_tiles import BLOCKS_PER_SM, MAX_SPARE_FACTOR, TILE_FIELDS, Sequences, TilePlanner
 from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.launch import (
@@ -42,6 +43,8 @@ class AttentionPlan:
     short_tiles: Tensor
     long_tiles: Tensor
     repeatable: bool = False
+    # The reference's indices for each window, made by the first layer that needs them.
+    gathers: dict[int | None, list[Gather]] = field(default_factory=dict)
 
 
 def choose_tiles(
@@ -91,30 +94,9 @@ def plan_attention(sequences: Sequences, page_table: Tensor, queries: Tensor, ca
 def paged_attention_reference(
     queries: Tensor, cache: KVCache, plan: AttentionPlan, scale: float, window: int | None = None
 ) -> Tensor:
-    _, kv_heads, page_size, head_dim = cache.keys.shape
-    out = torch.zeros_like(queries)
-    token = 0
-    for row, count, first in zip(*(field.tolist() for field in plan.sequences), strict=True):
-        if count == 0:
-            continue
-        begin, end = max(0, first - window + 1) if window else 0, first + count
-        pages = plan.page_table[row, begin // page_size : -(-end // page_size)]
-        span = slice(begin % page_size, begin % page_size + end - begin)
-        keys, values = (
-            stored.transpose(0, 1)[:, pages].reshape(1, kv_heads, -1, head_dim)[:, :, span].to(queries.dtype)
-            for stored in (cache.keys, cache.values)
-        )
-        mask = None
-        if count > 1:
-            distance = (torch.arange(first, end)[:, None] - torch.arange(begin, end)).to(queries.device)
-            mask = (distance >= 0) & (distance < (window or end))
-        mine = queries[token : token + count].transpose(0, 1).unsqueeze(0)
-        result = torch.nn.functional.scaled_dot_product_attention(
-            mine, keys, values, mask, scale=scale * cache.key_scale, enable_gqa=True
-        )
-        out[token : token + count] = result[0].transpose(0, 1)
-        token += count
-    return out if cache.value_scale == 1.0 else out * cache.value_scale
+    if window not in plan.gathers:
+        plan.gathers[window] = plan_gathers(plan.sequences, plan.page_table, cache, window)
+    return attend_gathered(queries, cache, plan.gathers[window], scale)
 
 
 @triton.jit
