@@ -153,6 +153,27 @@ def test_nan_logits_fail_their_own_request_only(tiny, llm):
     assert [token for output in outputs for token in output.token_ids] == tokens(llm, [[5, 6]], exactly(3))[0]
 
 
+def test_failed_request_leaves_no_nan_in_the_prefix_cache(tiny, llm):
+    poisoned, shared = open_llm(tiny), [5] * 20
+    poisoned.engine.runner.decoder.embedding[77] = torch.nan
+    with pytest.raises(EveryflopError, match="NaN"):
+        tokens(poisoned, [[*shared, 77]], exactly(1))
+    assert tokens(poisoned, [shared], exactly(3)) == tokens(llm, [shared], exactly(3))
+
+
+def test_interrupted_step_leaves_no_unwritten_page_in_the_prefix_cache(tiny, llm, monkeypatch):
+    def interrupt(plan):
+        raise KeyboardInterrupt
+
+    stopped, prompt = open_llm(tiny), random_ids(50)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stopped.engine.runner, "forward", interrupt)
+        tokens(stopped, [prompt], exactly(5))
+    (result,) = run(stopped, [prompt], exactly(5))
+    assert result.num_cached_tokens == 0
+    assert [result.outputs[0].token_ids] == tokens(llm, [prompt], exactly(5))
+
+
 @pytest.mark.gpu
 def test_graph_replayed_on_fewer_rows_matches_eager_and_nothing_compiles_late(tiny, monkeypatch):
     import triton

@@ -8,7 +8,7 @@ from everyflop.core.config import EngineConfig
 from everyflop.core.request import EngineStats, Request, StepOutput
 from everyflop.core.speculation import SpeculationConfig
 from everyflop.engine.adapters import AdapterLibrary
-from everyflop.engine.commit import Committer
+from everyflop.engine.commit import NOT_FINITE, Committer
 from everyflop.engine.sampling import Draws, SamplingState
 from everyflop.engine.speculation import Speculator
 from everyflop.engine.startup import start
@@ -23,7 +23,17 @@ class Engine:
         started = start(config)
         self.config = config
         self.runner, self.info, self.cost, self.ceilings = started.runner, started.info, started.cost, started.ceilings
-        capacity = self.runner.capacity
+        self._draft_runner = started.draft_runner
+        self._adapters = AdapterLibrary(self.runner.decoder, config)
+        # On a CPU nothing runs while the host plans, so overlap would only delay each token.
+        on_gpu = self.runner.device.type == "cuda"
+        self._overlap = on_gpu if config.async_scheduling is None else config.async_scheduling
+        self._steps = 0
+        self._roofline_seconds = 0.0
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        config, capacity = self.config, self.runner.capacity
         self._scheduler = Scheduler(
             Limits(
                 slots=capacity.slots,
@@ -39,17 +49,11 @@ class Engine:
         table = self._scheduler.table
         self._sampling = SamplingState(table, self.info, config.seed, config.watermark_key)
         self._committer = Committer(table, self._sampling, self.info.vocab_size, self.info.eos_token_ids)
-        self._adapters = AdapterLibrary(self.runner.decoder, config)
         self._speculator = None
         if config.speculative_config is not None:
             settings = SpeculationConfig.parse(config.speculative_config)
-            self._speculator = Speculator(settings, self._scheduler, self._sampling, started.draft_runner)
-        # On a CPU nothing runs while the host plans, so overlap would only delay each token.
-        on_gpu = self.runner.device.type == "cuda"
-        self._overlap = on_gpu if config.async_scheduling is None else config.async_scheduling
+            self._speculator = Speculator(settings, self._scheduler, self._sampling, self._draft_runner)
         self._in_flight: tuple[Draws, PendingResult] | None = None
-        self._steps = 0
-        self._roofline_seconds = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -84,8 +88,21 @@ class Engine:
     def step(self) -> StepOutput:
         """Launch a step, and return the tokens of the one before. Without overlap, return its own.
 
-        The forward pass is queued before the last step is read: it finds that step's tokens on the device. The host
-        then has the whole pass to read them, queue the sampling, and plan again.
+        If it is interrupted, by Ctrl-C for one, every request is dropped and the engine is left empty and usable.
+        """
+        try:
+            return self._step()
+        except BaseException:
+            # Pages count as written once they are planned, so after half a step none can be trusted.
+            for sequence in self._scheduler.sequences.values():
+                self._adapters.release(sequence.request.adapter)
+            self._start_empty()
+            raise
+
+    def _step(self) -> StepOutput:
+        """The forward pass is queued before the last step is read: it finds that step's tokens on the device.
+
+        The host then has the whole pass to read them, queue the sampling, and plan again.
         """
         output, speculator, began = StepOutput(), self._speculator, time.perf_counter()
         drafts = speculator.propose() if speculator else {}
@@ -147,3 +164,6 @@ class Engine:
             self._committer.commit(draws, pending.wait(), output)
             for request_id in output.finished:
                 self.abort(request_id)
+            if any(finish.error == NOT_FINITE for finish in output.finished.values()):
+                # Within a step, a NaN also reaches the earlier tokens, whose pages another prompt could share.
+                self.reset_prefix_cache()
