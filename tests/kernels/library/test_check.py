@@ -103,10 +103,11 @@ def test_unknown_chip_or_kernel_is_refused(arguments, words):
 
 
 @pytest.mark.slow
-def test_every_kernel_compiles_and_fits_on_blackwell(tmp_path):
-    kernels = run_check(tmp_path, "--arch", "sm_120", "--jobs", "1")
-    assert max(kernel["shared_bytes"] for kernel in kernels) <= SMALLEST_LIMIT
-    assert {"flash_attention", "paged_attention", "tiled_product", "large_tiles"} <= {k["kernel"] for k in kernels}
+@pytest.mark.parametrize("arch", CHIPS)
+def test_every_kernel_compiles_and_fits_on_every_chip(arch, tmp_path):
+    kernels = run_check(tmp_path, "--arch", arch, "--jobs", "2")
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= CHIPS[arch].shared_memory_bytes
+    assert {"gemv", "paged_attention", "tiled_product", "large_tiles"} <= {k["kernel"] for k in kernels}
 
 
 @pytest.mark.slow
