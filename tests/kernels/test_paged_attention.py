@@ -21,7 +21,19 @@ def seed():
 class Case:
     """Sequences of (context, query count) in shuffled pages. Every slot that none of them owns holds NaN."""
 
-    def __init__(self, shapes, heads=4, kv_heads=2, dim=32, dtype=HALF, kv_dtype=None, page=16, scales=(1.0, 1.0)):
+    def __init__(
+        self,
+        shapes,
+        heads=4,
+        kv_heads=2,
+        dim=32,
+        dtype=HALF,
+        kv_dtype=None,
+        page=16,
+        scales=(1.0, 1.0),
+        gap=0,
+        sinks=False,
+    ):
         widest = max(-(-context // page) for context, _ in shapes)
         self.page, self.shapes = page, shapes
         self.table = ints(torch.randperm(len(shapes) * widest).view(len(shapes), widest))
@@ -32,7 +44,9 @@ class Case:
             means = torch.arange(kv_heads, device=DEVICE)[:, None] * 0.3 + (positions // 64 % 3)[:, None, None] * 0.2
             for part in pool:
                 part[self.table[row, positions // page], :, positions % page] = randn(context, kv_heads, dim) + means
-        self.cache = KVCache(*pool.to(kv_dtype or dtype), *scales)
+        spaced = torch.nn.functional.pad(pool.flatten(2), (gap, 0), value=torch.nan).to(kv_dtype or dtype)
+        self.cache = KVCache(*spaced[..., gap:].view(pool.shape), *scales)
+        self.sinks = torch.linspace(-2, 8, heads, device=DEVICE) if sinks else None
         self.queries = randn(sum(count for _, count in shapes), heads, dim, dtype=dtype)
 
     def plan(self):
@@ -41,7 +55,7 @@ class Case:
         return plan_attention(sequences, self.table, self.queries, self.cache)
 
     def run(self, attend, window=None):
-        return attend(self.queries, self.cache, self.plan(), self.queries.shape[2] ** -0.5, window)
+        return attend(self.queries, self.cache, self.plan(), self.queries.shape[2] ** -0.5, window, sinks=self.sinks)
 
     def expected(self, window=None):
         results, (_, heads, dim) = [], self.queries.shape
@@ -55,7 +69,10 @@ class Case:
             distance = positions[len(positions) - len(queries) :, None] - positions
             scores = torch.einsum("qhd,khd->hqk", queries, keys) * dim**-0.5
             scores.masked_fill_((distance < 0) | (distance >= (window or 1 << 30)), -torch.inf)
-            results.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+            weights = scores.softmax(-1)
+            if self.sinks is not None:
+                weights *= (scores.logsumexp(-1, keepdim=True) - self.sinks[:, None, None]).sigmoid()
+            results.append(torch.einsum("hqk,khd->qhd", weights, values))
         return torch.cat(results)
 
 
@@ -67,7 +84,8 @@ MIXED = [(1, 1), (15, 1), (17, 1), (33, 1), (0, 0), (70, 5), (150, 90), (40, 40)
     ("settings", "window"),
     [
         ({}, None),
-        ({}, 20),
+        ({"sinks": True, "gap": 48}, 20),
+        ({"heads": 8, "kv_heads": 1, "dim": 512, "gap": 1024}, None),
         ({"heads": 9, "kv_heads": 3, "dim": 64, "page": 64}, None),
         ({"heads": 2, "kv_heads": 2, "dim": 96}, None),
         ({"heads": 7, "kv_heads": 1, "dim": 256}, None),
@@ -83,7 +101,7 @@ def test_mixed_batch_matches_float64_with_nan_in_every_unused_slot(attend, setti
 @pytest.mark.kernel
 @pytest.mark.parametrize("window", [None, 3, 400])
 def test_split_context_merges_even_when_most_splits_are_empty(window):
-    case = Case([(1500, 1), (9, 1), (700, 3)])
+    case = Case([(1500, 1), (9, 1), (700, 3)], sinks=window != 400)
     assert case.plan().short_tiles[0, 5] > 1
     for _ in range(2):
         assert_rows_close(case.run(paged_attention, window), case.expected(window), TOLERANCE[HALF])
@@ -104,6 +122,15 @@ def test_values_of_one_give_one(attend):
     case.cache.values.copy_(case.cache.values * 0 + 1)
     case.queries.zero_()
     assert (case.run(attend) == 1).all()
+
+
+def test_reference_copies_only_the_pages_that_it_reads():
+    case = Case([(9, 1)], dtype=torch.float32)
+    # Too large to copy: every page is the same memory.
+    case.cache = KVCache(*(part.expand(1 << 40, -1, -1, -1) for part in case.cache[:2]))
+    result = case.run(paged_attention_reference)
+    case.cache = KVCache(*(part[:1] for part in case.cache[:2]))
+    assert_rows_close(result, case.expected(), TOLERANCE[torch.float32])
 
 
 def small_cache(dtype=HALF, dim=32, scales=(1.0, 1.0)):

@@ -1,5 +1,6 @@
 """Paged attention in torch: the kernel's definition, and the CPU path."""
 
+import math
 from itertools import groupby
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class Gather(NamedTuple):
 def plan_gathers(sequences: Sequences, page_table: Tensor, cache: KVCache, window: int | None) -> list[Gather]:
     """Sequences go together if they have as many queries and about as many keys, so that padding stays small."""
     (_, kv_heads, page_size, _), device = cache.keys.shape, page_table.device
+    row_step = _row_step(cache.keys)
+    page_rows, head_rows, token_rows = (stride // row_step for stride in _strides(cache.keys))
     rows, counts, firsts = (field.astype(np.int64) for field in sequences)
     begins = np.maximum(firsts - window + 1, 0) if window else np.zeros_like(firsts)
     spans = firsts + counts - begins
@@ -40,30 +43,47 @@ def plan_gathers(sequences: Sequences, page_table: Tensor, cache: KVCache, windo
         queries, keys = torch.arange(count, device=device), torch.arange(int(spans[chosen].max()), device=device)
         # Padding repeats the last key, because a slot that no sequence owns may hold NaN.
         stored = begin + keys.minimum(span - 1)
-        heads = (
-            page_table[row, stored // page_size].long()[:, None] * kv_heads
-            + torch.arange(kv_heads, device=device)[:, None]
-        )
+        slots = page_table[row, stored // page_size].long() * page_rows + stored % page_size * token_rows
+        cache_rows = slots[:, None] + torch.arange(kv_heads, device=device)[:, None] * head_rows
         distance = (first + queries)[:, :, None] - (begin + keys)[:, None]
         hidden = (distance < 0) | (distance >= window) if window else distance < 0
         mask = torch.where(hidden[:, None], -torch.inf, 0.0)
-        gathers.append(Gather(first_token + queries, heads * page_size + (stored % page_size)[:, None], mask))
+        gathers.append(Gather(first_token + queries, cache_rows, mask))
     return gathers
 
 
-def attend_gathered(queries: Tensor, cache: KVCache, gathers: list[Gather], scale: float) -> Tensor:
+def _strides(stored: Tensor) -> tuple[int, int, int]:
+    _, _, page_size, head_dim = stored.shape
+    return stored.stride(0), page_size * head_dim, head_dim
+
+
+def _row_step(stored: Tensor) -> int:
+    return math.gcd(*_strides(stored))
+
+
+def _as_rows(stored: Tensor) -> Tensor:
+    """A view with a row at every place where a key could begin, so that pages at any stride need no copy."""
+    step, last = _row_step(stored), sum((n - 1) * gap for n, gap in zip(stored.shape, _strides(stored), strict=False))
+    return stored.as_strided((last // step + 1, stored.shape[3]), (step, 1))
+
+
+def attend_gathered(
+    queries: Tensor, cache: KVCache, gathers: list[Gather], scale: float, sinks: Tensor | None = None
+) -> Tensor:
     out, head_dim = torch.zeros_like(queries), queries.shape[2]
     for tokens, cache_rows, mask in gathers:
         keys, values = (
-            stored.reshape(-1, head_dim)
-            .index_select(0, cache_rows.flatten())
-            .view(*cache_rows.shape, -1)
-            .to(queries.dtype)
+            _as_rows(stored).index_select(0, cache_rows.flatten()).view(*cache_rows.shape, -1).to(queries.dtype)
             for stored in (cache.keys, cache.values)
         )
         own = queries[tokens]
         # With one query each, the heads that share keys can be the rows of one product.
         own = own.reshape(*keys.shape[:2], -1, head_dim) if tokens.shape[1] == 1 else own.transpose(1, 2)
+        if sinks is not None:
+            # A sink is one more key, with a fixed score and a value of zero.
+            keys, values = (torch.nn.functional.pad(part, (0, 0, 0, 1)) for part in (keys, values))
+            scores = mask, sinks.view(1, own.shape[1], -1, 1)
+            mask = torch.cat([part.expand(*own.shape[:3], -1) for part in scores], 3)
         result = torch.nn.functional.scaled_dot_product_attention(
             own, keys, values, mask.to(queries.dtype), scale=scale * cache.key_scale, enable_gqa=True
         )

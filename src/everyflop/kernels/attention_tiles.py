@@ -49,6 +49,14 @@ class TilePlanner:
     repeatable: bool = False
     # In a large batch, 1 splits only contexts well above the mean, and 2 halves the usual one to shorten the last wave.
     spare_per_tile: int = 1
+    # Each split needs memory for its result, so wide heads get fewer.
+    spare_factor: int = MAX_SPARE_FACTOR
+    window: int | None = None
+
+    @property
+    def split_tiles(self) -> int:
+        """Split tiles come first in the table and are no more than this: splitting at most doubles the spare tiles."""
+        return 2 * self.spare_factor * self.spare_tiles
 
     def capacity(self, tokens: int) -> tuple[int, int]:
         """The most short and long tiles that a step of `tokens` can have."""
@@ -73,7 +81,7 @@ class TilePlanner:
         return _fill(short_tiles, short), _fill(long_tiles, _cut(tiles[is_long], self.long_rows // self.group))
 
     def _spare(self, tiles: int) -> int:
-        return min(max(self.spare_tiles, self.spare_per_tile * tiles), MAX_SPARE_FACTOR * self.spare_tiles)
+        return min(max(self.spare_tiles, self.spare_per_tile * tiles), self.spare_factor * self.spare_tiles)
 
     def _share(self, tiles: int, total_context: int) -> int:
         """The keys that one split should take. A context gets as many splits as it has shares, rounded."""
@@ -87,6 +95,8 @@ class TilePlanner:
             token += count
         whole.sort(key=lambda tile: -tile[TOKEN_COUNT] - tile[FIRST_POSITION])
         contexts = [tile[TOKEN_COUNT] + tile[FIRST_POSITION] for tile in whole]
+        if self.window:
+            contexts = [min(context, self.window) for context in contexts]
         share, tiles = self._share(len(whole), sum(contexts)), []
         for tile, context in zip(whole, contexts, strict=True):
             splits = 1 if self.repeatable else min(max((context + share // 2) // share, 1), MAX_SPLITS)
@@ -97,6 +107,8 @@ class TilePlanner:
         if len(tiles) == 0 or self.repeatable:
             return tiles
         contexts = tiles[:, FIRST_POSITION] + tiles[:, TOKEN_COUNT]
+        if self.window:
+            contexts = np.minimum(contexts, self.window)
         share = self._share(len(tiles), int(contexts.sum()))
         if contexts[0] + share // 2 < 2 * share:
             return tiles

@@ -1,7 +1,9 @@
 """Causal attention over paged keys and values. One kernel serves decode and prefill, with different tiles."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from everyflop.core.errors import InputError
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.attention_reference import Gather, attend_gathered, plan_gathers
 from everyflop.kernels.attention_tiles import BLOCKS_PER_SM, MAX_SPARE_FACTOR, TILE_FIELDS, Sequences, TilePlanner
@@ -23,6 +26,9 @@ from everyflop.kernels.launch import (
     prefetch,
 )
 
+# Past this a tile's sums fill the registers, and its operands the shared memory.
+MAX_NARROW_HEAD = 256
+ROOMY_SHARED_BYTES = 160_000
 _TILE_FIELDS = tl.constexpr(TILE_FIELDS)
 _NOTHING = tl.constexpr(float("-inf"))
 
@@ -43,8 +49,8 @@ class AttentionPlan:
     short_tiles: Tensor
     long_tiles: Tensor
     repeatable: bool = False
-    # The reference's indices for each window, made by the first layer that needs them.
-    gathers: dict[int | None, list[Gather]] = field(default_factory=dict)
+    # The reference's indices for each window and layout, made by the first layer that needs them.
+    gathers: dict[Hashable, list[Gather]] = field(default_factory=dict)
 
 
 def choose_tiles(
@@ -53,9 +59,12 @@ def choose_tiles(
     """The short and the long tile. Page numbers take stages too: five keep two blocks of keys in flight."""
     tokens, heads, head_dim = queries.shape
     kv_heads = cache.keys.shape[1]
-    short_rows, long_rows = _tile_rows(heads // kv_heads, queries.dtype)
+    planner = tile_planner(chip, heads, kv_heads, queries.dtype, head_dim)
+    short_rows, long_rows = planner.short_rows, planner.long_rows
     row_bytes = triton.next_power_of_2(head_dim) * queries.element_size()
     keys = max(16, min(64, 16_384 // row_bytes))
+    if head_dim > MAX_NARROW_HEAD:
+        return wide_tile(chip, short_rows, queries.dtype), wide_tile(chip, long_rows, queries.dtype)
     if queries.element_size() == 4:
         return AttentionTile(short_rows, keys, 4, 2), AttentionTile(long_rows, min(keys, 32), 4, 1)
     long = AttentionTile(long_rows, keys, 4, 3)
@@ -69,34 +78,63 @@ def choose_tiles(
     return AttentionTile(short_rows, keys, 4, 3), long
 
 
-def _tile_rows(group: int, dtype: torch.dtype) -> tuple[int, int]:
-    fewest = max(16, triton.next_power_of_2(group))
-    return fewest, max(fewest, 32 if dtype.itemsize == 4 else 64)
+def wide_tile(chip: Chip, rows: int, dtype: torch.dtype) -> AttentionTile:
+    warps = 4 if rows == 16 else 8
+    if dtype.itemsize == 4:
+        return AttentionTile(rows, 16, 8, 1)
+    return AttentionTile(rows, 32 if chip.shared_memory_bytes >= ROOMY_SHARED_BYTES else 16, warps, 3)
 
 
-def tile_planner(chip: Chip, heads: int, kv_heads: int, dtype: torch.dtype) -> TilePlanner:
-    group = heads // kv_heads
-    return TilePlanner(group, *_tile_rows(group, dtype), triton.cdiv(BLOCKS_PER_SM * chip.sm_count, kv_heads))
+@cache
+def tile_planner(
+    chip: Chip, heads: int, kv_heads: int, dtype: torch.dtype, head_dim: int = 128, window: int | None = None
+) -> TilePlanner:
+    """Wide heads that share keys may be too many for one tile. Then the planner's group is an equal part of them."""
+    group, most_rows = heads // kv_heads, 32 if dtype.itemsize == 4 else 64
+    if is_wide := head_dim > MAX_NARROW_HEAD:
+        most_rows //= 1 if chip.has_wgmma and dtype.itemsize == 2 else 2
+        group = max(size for size in range(1, most_rows + 1) if group % size == 0)
+    rows = max(16, triton.next_power_of_2(group))
+    spare_tiles = triton.cdiv(BLOCKS_PER_SM * chip.sm_count, heads // group)
+    spare_factor = 64 // rows if is_wide else MAX_SPARE_FACTOR
+    return TilePlanner(group, rows, max(rows, most_rows), spare_tiles, spare_factor=spare_factor, window=window)
 
 
-def plan_attention(sequences: Sequences, page_table: Tensor, queries: Tensor, cache: KVCache) -> AttentionPlan:
+def plan_attention(
+    sequences: Sequences, page_table: Tensor, queries: Tensor, cache: KVCache, window: int | None = None
+) -> AttentionPlan:
     """A plan in tensors of its own. The engine fills fixed buffers in place of this."""
     chip = kernel_chip(queries)
     if chip is None:
         return AttentionPlan(sequences, page_table, page_table[:0], page_table[:0])
-    tokens, heads, _ = queries.shape
-    planner = tile_planner(chip, heads, cache.keys.shape[1], queries.dtype)
+    tokens, heads, head_dim = queries.shape
+    planner = tile_planner(chip, heads, cache.keys.shape[1], queries.dtype, head_dim, window)
     short, long = (torch.empty(count, TILE_FIELDS, dtype=torch.int32) for count in planner.capacity(tokens))
     planner.plan(sequences, short.numpy(), long.numpy())
     return AttentionPlan(sequences, page_table, short.to(queries.device), long.to(queries.device))
 
 
+def split_buffers(planner: TilePlanner, plan: AttentionPlan, queries: Tensor, width: int) -> tuple[Tensor, ...]:
+    """Where splits leave their results and the logarithms of their totals, and count their arrivals."""
+    blocks = max(1, min(len(plan.short_tiles), planner.split_tiles)) * (queries.shape[1] // planner.group)
+    assert blocks <= MAX_COUNTERS
+    log_totals = queries.new_empty(blocks * planner.short_rows, dtype=torch.float32)
+    return log_totals.new_empty(len(log_totals), width), log_totals, arrival_counters(queries.device)
+
+
 def paged_attention_reference(
-    queries: Tensor, cache: KVCache, plan: AttentionPlan, scale: float, window: int | None = None
+    queries: Tensor,
+    cache: KVCache,
+    plan: AttentionPlan,
+    scale: float,
+    window: int | None = None,
+    *,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    if window not in plan.gathers:
-        plan.gathers[window] = plan_gathers(plan.sequences, plan.page_table, cache, window)
-    return attend_gathered(queries, cache, plan.gathers[window], scale)
+    key = window, cache.keys.shape, cache.keys.stride(0)
+    if key not in plan.gathers:
+        plan.gathers[key] = plan_gathers(plan.sequences, plan.page_table, cache, window)
+    return attend_gathered(queries, cache, plan.gathers[key], scale, sinks)
 
 
 @triton.jit
@@ -159,6 +197,15 @@ def _attend(
 
 
 @triton.jit
+def _add_sink(state: tl.tuple, sink: tl.tensor) -> tl.tuple:
+    weighted, peak, total = state
+    new_peak = tl.maximum(peak, sink)
+    base = tl.where(new_peak == _NOTHING, 0.0, new_peak)
+    decay = tl.exp2(peak - base)
+    return weighted * decay[:, None], new_peak, total * decay + tl.exp2(sink - base)
+
+
+@triton.jit
 def _merge_splits(
     partials: tl.tensor, log_totals: tl.tensor, splits: tl.tensor, live: tl.tensor, ROW_STRIDE: tl.constexpr
 ) -> tl.tensor:
@@ -193,12 +240,14 @@ def _paged_attention_kernel(
     partials: tl.tensor,
     log_totals: tl.tensor,
     counters: tl.tensor,
+    sinks: tl.tensor,
     scale: float,
     value_scale: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -233,7 +282,6 @@ def _paged_attention_kernel(
 
     keys += kv_head * PAGE_SIZE * HEAD_DIM
     values += kv_head * PAGE_SIZE * HEAD_DIM
-    STRIDE: tl.constexpr = KV_HEADS * PAGE_SIZE * HEAD_DIM
     if PDL and KEYS == 128:
         # With so few blocks memory latency is the whole cost, and it can pass while the QKV product ends.
         ahead = tl.minimum(start + tl.arange(0, 256), first_position)
@@ -254,6 +302,9 @@ def _paged_attention_kernel(
         start = (first_position + 1) // KEYS * KEYS
         state = _attend(state, *inputs, 0, 0, start, scale, STRIDE, PAGE_SIZE, HEAD_DIM, KEYS, WINDOW, False)
     state = _attend(state, *inputs, start, begin, end, scale, STRIDE, PAGE_SIZE, HEAD_DIM, KEYS, WINDOW, True)
+    if sinks is not None:
+        sink = tl.load(sinks + kv_head * GROUP + rows % GROUP) * 1.4426950408889634
+        state = _add_sink(state, tl.where(split == 0, sink, _NOTHING))
     weighted, peak, total = state
     total = tl.where(total == 0.0, 1.0, total)
     result = weighted * (value_scale / total)[:, None]
@@ -280,34 +331,43 @@ def paged_attention(
     scale: float,
     window: int | None = None,
     tiles: tuple[AttentionTile, AttentionTile] | None = None,
+    *,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`queries` is contiguous [tokens, heads, head_dim]. Rows that belong to no sequence are left unwritten.
 
-    With `window`, a token sees itself and the `window - 1` before it.
+    With `window`, a token sees itself and the `window - 1` before it. `sinks` is float32 [heads]: a score that joins
+    each of a head's softmaxes and has no value.
     """
     chip = kernel_chip(queries)
     if chip is None:
-        return paged_attention_reference(queries, cache, plan, scale, window)
+        return paged_attention_reference(queries, cache, plan, scale, window, sinks=sinks)
     _, kv_heads, page_size, head_dim = cache.keys.shape
-    group = queries.shape[1] // kv_heads
+    planner = tile_planner(chip, queries.shape[1], kv_heads, queries.dtype, head_dim)
+    if planner.group * kv_heads != queries.shape[1]:
+        raise InputError(f"On {chip.name}, at most {planner.long_rows} heads of {head_dim} may share their keys.")
     dims = max(16, triton.next_power_of_2(head_dim))
     short, long = tiles or choose_tiles(chip, queries, cache, plan.repeatable)
     out = torch.empty_like(queries)
-
-    # Split tiles come first in the table, and splitting at most doubles the spare tiles.
-    most_spare = MAX_SPARE_FACTOR * triton.cdiv(BLOCKS_PER_SM * chip.sm_count, kv_heads)
-    split_blocks = max(1, min(len(plan.short_tiles), 2 * most_spare)) * kv_heads
-    assert split_blocks <= MAX_COUNTERS
-    log_totals = queries.new_empty(split_blocks * short.rows, dtype=torch.float32)
-    split_buffers = log_totals.new_empty(len(log_totals), dims), log_totals, arrival_counters(queries.device)
-    for table, tile, buffers in ((plan.long_tiles, long, (None,) * 3), (plan.short_tiles, short, split_buffers)):
+    splits = split_buffers(planner, plan, queries, dims)
+    for table, tile, buffers in ((plan.long_tiles, long, (None,) * 3), (plan.short_tiles, short, splits)):
         if len(table):
             launch(
                 _paged_attention_kernel,
                 (len(table) * kv_heads,),
                 *(queries, cache.keys, cache.values, out, plan.page_table, plan.page_table.stride(0), table, *buffers),
-                *(scale * cache.key_scale * math.log2(math.e), cache.value_scale),
-                *(kv_heads, group, head_dim, page_size, window or 0, tile.rows, tile.keys, dims),
+                *(sinks, scale * cache.key_scale * math.log2(math.e), cache.value_scale),
+                *(
+                    kv_heads,
+                    planner.group,
+                    head_dim,
+                    page_size,
+                    cache.keys.stride(0),
+                    window or 0,
+                    tile.rows,
+                    tile.keys,
+                    dims,
+                ),
                 LONG=table is plan.long_tiles,
                 PDL=chip.has_dependent_launch,
                 num_warps=tile.warps,

@@ -15,7 +15,13 @@ BLOCK = 128
 
 
 def paged_batch_reference(
-    q: Tensor, cache: KVCache, page_table: Tensor, lengths: Tensor, scale: float, window: int | None
+    q: Tensor,
+    cache: KVCache,
+    page_table: Tensor,
+    lengths: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Computed and returned in float32."""
     tokens, ends = q.shape[1], lengths.cpu().numpy()
@@ -24,7 +30,7 @@ def paged_batch_reference(
     plan = AttentionPlan(sequences, page_table, page_table[:0], page_table[:0])
     present = torch.arange(tokens, device=q.device) >= tokens - lengths[:, None]
     out = q.new_zeros(q.shape, dtype=torch.float32)
-    out[present] = paged_attention_reference(q[present].float(), cache, plan, scale, window)
+    out[present] = paged_attention_reference(q[present].float(), cache, plan, scale, window, sinks=sinks)
     return out
 
 
@@ -57,18 +63,24 @@ def _cut_tiles_kernel(
 
 
 def paged_batch(
-    q: Tensor, cache: KVCache, page_table: Tensor, lengths: Tensor, scale: float, window: int | None
+    q: Tensor,
+    cache: KVCache,
+    page_table: Tensor,
+    lengths: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`q` is [batch, tokens, heads, head_dim]: the last `tokens` of each sequence, whose keys are already stored."""
-    batch, tokens, heads, _ = q.shape
+    batch, tokens, heads, head_dim = q.shape
     pages, kv_heads, page_size, _ = cache.keys.shape
     chip = kernel_chip(q)
     if 0 in (q.numel(), pages, page_table.numel()):
         return q.new_zeros(q.shape)
     if chip is None:
-        return paged_batch_reference(q, cache, page_table, lengths, scale, window).to(q.dtype)
+        return paged_batch_reference(q, cache, page_table, lengths, scale, window, sinks).to(q.dtype)
 
-    planner = tile_planner(chip, heads, kv_heads, q.dtype)
+    planner = tile_planner(chip, heads, kv_heads, q.dtype, head_dim)
     is_long = tokens > MAX_SHORT_QUERY and planner.long_rows >= planner.group
     tile_tokens = (planner.long_rows if is_long else planner.short_rows) // planner.group
     whole_tiles, capacity = batch * triton.cdiv(tokens, tile_tokens), page_table.shape[1] * page_size
@@ -83,7 +95,7 @@ def paged_batch(
 
     unread = Sequences(*np.zeros((3, 0), np.int32))
     plan = AttentionPlan(unread, page_table, *((tiles[:0], tiles) if is_long else (tiles, tiles[:0])))
-    out = paged_attention(q.flatten(0, 1).contiguous(), cache, plan, scale, window).view(q.shape)
+    out = paged_attention(q.flatten(0, 1).contiguous(), cache, plan, scale, window, sinks=sinks).view(q.shape)
     if tokens > 1:
         absent = torch.arange(tokens, device=q.device) < tokens - lengths[:, None]
         out.masked_fill_(absent[:, :, None, None], 0)
