@@ -1,7 +1,9 @@
 """Named tensors, read one at a time so that host memory stays near one shard."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,21 +13,43 @@ from everyflop.core.errors import ModelError
 from everyflop.models.config import read_fields
 
 
-class Checkpoint(Protocol):
+# Picks the part of a tensor that is wanted, before any of it is read.
+Select = Callable[[Tensor], Tensor]
+
+
+class Checkpoint(ABC):
     device: torch.device
 
+    @abstractmethod
     def __contains__(self, name: str) -> bool: ...
 
-    def stored(self, name: str) -> Tensor: ...
+    @abstractmethod
+    def view(self, name: str) -> Tensor:
+        """The tensor in its mapped file. It counts as used, and only what is then copied from it is read."""
 
-    def stored_dtype(self, name: str) -> torch.dtype: ...
-
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
-
+    @abstractmethod
     def unread(self) -> list[str]: ...
 
+    def stored(self, name: str) -> Tensor:
+        """The tensor as it was saved, on the device."""
+        return self._copy(self.view(name))
 
-class SafetensorsCheckpoint:
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return self.view(name).dtype
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, select: Select | None = None) -> Tensor:
+        value = self.view(name)
+        if value.shape != shape:
+            raise ModelError(f"{name} has shape {list(value.shape)}, and config.json implies {list(shape)}.")
+        if not value.is_floating_point() or value.element_size() < 2:
+            raise ModelError(f"{name} is stored as {value.dtype}, and config.json names no quantisation for it.")
+        return check_finite(name, self._copy(select(value) if select else value).to(dtype))
+
+    def _copy(self, view: Tensor) -> Tensor:
+        return view.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+
+class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.device = device
         self._folder = folder
@@ -37,24 +61,11 @@ class SafetensorsCheckpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def stored(self, name: str) -> Tensor:
-        """The tensor as it was saved, on the device."""
+    def view(self, name: str) -> Tensor:
         if name not in self._files:
             raise ModelError(f"The checkpoint in {self._folder} lacks the tensor {name}.")
         self._unread.discard(name)
-        return self._shard(self._files[name]).get_tensor(name).to(self.device, copy=True)
-
-    def stored_dtype(self, name: str) -> torch.dtype:
-        # The tensor is a view of the mapped file, so none of it is read.
-        return self._shard(self._files[name]).get_tensor(name).dtype
-
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        value = self.stored(name)
-        if value.shape != shape:
-            raise ModelError(f"{name} has shape {list(value.shape)}, and config.json implies {list(shape)}.")
-        if not value.is_floating_point() or value.element_size() < 2:
-            raise ModelError(f"{name} is stored as {value.dtype}, and config.json names no quantisation for it.")
-        return check_finite(name, value.to(dtype))
+        return self._shard(self._files[name]).get_tensor(name)
 
     def unread(self) -> list[str]:
         return sorted(self._unread)
@@ -90,7 +101,7 @@ def _shards(folder: Path) -> list[Path]:
     raise ModelError(f"{folder} has no .safetensors weights. Pickles are never loaded; --load-format dummy needs none.")
 
 
-class DummyCheckpoint:
+class DummyCheckpoint(Checkpoint):
     """Seeded random weights. Like real ones they keep activations near unit size, which sets the power drawn."""
 
     def __init__(self, device: torch.device) -> None:
@@ -100,18 +111,16 @@ class DummyCheckpoint:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def stored(self, name: str) -> Tensor:
+    def view(self, name: str) -> Tensor:
         raise KeyError(name)
 
-    def stored_dtype(self, name: str) -> torch.dtype:
-        raise KeyError(name)
-
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, select: Select | None = None) -> Tensor:
         value = torch.empty(shape, dtype=dtype, device=self.device)
         if name.endswith("norm.weight"):
-            return value.normal_(1.0, 0.05, generator=self._generator)
-        deviation = 1.0 if "embed_tokens" in name else shape[-1] ** -0.5
-        return value.normal_(0.0, deviation, generator=self._generator)
+            value.normal_(1.0, 0.05, generator=self._generator)
+        else:
+            value.normal_(0.0, 1.0 if "embed_tokens" in name else shape[-1] ** -0.5, generator=self._generator)
+        return self._copy(select(value)) if select else value
 
     def unread(self) -> list[str]:
         return []
