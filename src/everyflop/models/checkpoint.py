@@ -12,7 +12,6 @@ from torch import Tensor
 from everyflop.core.errors import ModelError
 from everyflop.models.config import read_fields
 
-
 # Picks the part of a tensor that is wanted, before any of it is read.
 Select = Callable[[Tensor], Tensor]
 
