@@ -32,6 +32,52 @@ CHAT_TEMPLATE = r"""
 _WORDS = ("Ġthe", "Ġand", "Ġof", "Ġto", "Ġin", "Ġis", "ing", "er", "on", "user", "assistant", "system", "Ġthat")
 _MORE_WORDS = ("Ġwith", "Ġfor", "Ġyou", "Ġwas", "Ġit", "es", "ed", "or", "an", "al", "at", "en", "ar", "re", "le", "ou")
 
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+}
+_DEEPSEEK = _LATENT | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_GEMMA = {
+    "head_dim": 16,
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "num_hidden_layers": 3,
+}
+_BY_FAMILY = {
+    "mistral": {"sliding_window": None},
+    "qwen3": {"head_dim": 16},
+    "phi3": {"original_max_position_embeddings": 512},
+    "mixtral": {"num_local_experts": 4, "intermediate_size": 64},
+    "qwen3_moe": _EXPERTS | {"head_dim": 16, "norm_topk_prob": True},
+    "gpt_oss": {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 96,
+        "head_dim": 16,
+        "sliding_window": 20,
+        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+    },
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "first_k_dense_replace": 1},
+    "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 32, "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2},
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 24},
+    "gemma4_text": _GEMMA | {"global_head_dim": 32, "hidden_size_per_layer_input": 0},
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32},
+}
+
 
 def save_tiny_tokenizer(folder, chat_template=CHAT_TEMPLATE):
     """Write only the tokenizer's files, which needs neither torch nor transformers."""
@@ -57,11 +103,7 @@ def save_tiny_tokenizer(folder, chat_template=CHAT_TEMPLATE):
     return folder
 
 
-def save_tiny_model(folder, family="llama", seed=0, **config_overrides):
-    """Write a float32 checkpoint whose logits are far apart and depend on the whole context."""
-    import torch
-    import transformers
-
+def tiny_settings(family, **overrides):
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -75,22 +117,38 @@ def save_tiny_model(folder, family="llama", seed=0, **config_overrides):
         "bos_token_id": 1,
         "eos_token_id": EOS_TOKEN_ID,
     }
-    by_family = {
-        "mistral": {"sliding_window": None},
-        "qwen3": {"head_dim": 16},
-        "phi3": {"original_max_position_embeddings": 512},
-    }
-    config = transformers.AutoConfig.for_model(family, **settings | by_family.get(family, {}) | config_overrides)
+    return settings | _BY_FAMILY.get(family, {}) | overrides
+
+
+def save_tiny_model(folder, family="llama", seed=0, **config_overrides):
+    """Write a float32 checkpoint whose logits are far apart and depend on the whole context."""
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **tiny_settings(family, **config_overrides))
+    return save_random_model(folder, transformers.AutoModelForCausalLM, config, seed)
+
+
+def save_random_model(folder, model_class, config, seed=0):
+    import torch
+    import transformers
+
     with torch.random.fork_rng(devices=[]):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = model_class.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
-    for name, weight in model.named_parameters():
+    stored_buffers = [pair for pair in model.named_buffers() if pair[0].endswith(("correction_bias", "layer_scalar"))]
+    # These families store a norm's weights less 1.
+    usual_norm = 0 if config.model_type.startswith(("gemma3", "qwen3_5")) else 1
+    for name, weight in [*model.named_parameters(), *stored_buffers]:
         noise = torch.randn(weight.shape, generator=generator)
-        if weight.ndim == 1:
-            weight.data = 0.3 * noise + (0 if name.endswith("bias") else 1)
+        if name.endswith("A_log"):
+            weight.data = noise - 2
+        elif name.endswith("bias"):
+            weight.data = 0.3 * noise
+        elif weight.ndim == 1:
+            weight.data = 0.3 * noise + (1 if "linear_attn" in name else usual_norm)
         else:
             gain = 4 if "embed_tokens" in name or "lm_head" in name else 1.3
-            weight.data = noise * gain / weight.shape[-1] ** 0.5
+            weight.data = noise * gain / max(weight.shape[-1], 1) ** 0.5
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder)
     return save_tiny_tokenizer(folder)

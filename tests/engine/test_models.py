@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from everyflop import LLM, EveryflopError
 from everyflop.core.config import DEFAULT_MODEL
 from everyflop.models.config import read_spec
+from everyflop.models.parameters import count_parameters
 from tests.engine.common import exactly, open_llm, random_ids, run, tokens
 from tests.oracle import all_logprobs, greedy, load_oracle
 from tests.tiny import save_tiny_model
@@ -39,6 +40,22 @@ MODELS = {
         {"original_max_position_embeddings": 40, **rope("longrope", partial_rotary_factor=0.75, **FACTORS)},
     ),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "gemma3": ("gemma3_text", {}),
+    "gemma4": (
+        "gemma4_text",
+        {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 9.0},
+    ),
+    "gemma4e": (
+        "gemma4_text",
+        {
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": 320,
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        },
+    ),
 }
 
 
@@ -152,7 +169,4 @@ def test_published_configs_give_their_parameter_count_or_a_refusal(data_dir, tmp
     billions = {"Meta-Llama-3.1-8B": 8.03, "Meta-Llama-3.1-70B": 70.55, "Qwen3-8B": 8.19, "Mistral-7B-v0.1": 7.24}
     for name, expected in billions.items():
         shutil.copyfile(data_dir / "hf_configs" / f"{name}.json", tmp_path / "config.json")
-        assert read_spec(tmp_path).parameters / 1e9 == pytest.approx(expected, abs=0.005)
-    shutil.copyfile(data_dir / "hf_configs" / "Mixtral-8x7B-v0.1.json", tmp_path / "config.json")
-    with pytest.raises(EveryflopError, match="MixtralForCausalLM"):
-        read_spec(tmp_path)
+        assert count_parameters(read_spec(tmp_path)).total / 1e9 == pytest.approx(expected, abs=0.005)

@@ -28,6 +28,10 @@ _CHOICES = {
     "max_lora_rank": (1, 8, 16, 32, 64, 128, 256),
     "block_size": (None, 16, 32, 64, 128),
 }
+_COUNTS = (
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override", "max_loras"),
+    *("tensor_parallel_size", "pipeline_parallel_size"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +58,11 @@ class EngineConfig:
     enable_lora: bool = False
     max_loras: int = 8
     max_lora_rank: int = 16
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    kv_offload_gb: float = 0.0
+    kv_offload_dir: str | None = None
     watermark_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -61,7 +70,7 @@ class EngineConfig:
             if getattr(self, name) not in choices:
                 listed = ", ".join(str(choice) for choice in choices if choice is not None)
                 raise InputError(f"{name} must be one of {listed}, not {getattr(self, name)!r}.")
-        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override", "max_loras"):
+        for name in _COUNTS:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")

@@ -12,6 +12,14 @@ Floats = NDArray[np.float32]
 # Returned in place of a token when a row's logits are NaN or infinite.
 NO_TOKEN = -1
 
+# A sequence's row for recurrent layers: its first token in the step, its count of tokens, and the entry that its state
+# starts from. Then come pairs of an end and an entry, which gets the state after that many of the tokens.
+STATE_FIRST_TOKEN, STATE_COUNT, STATE_SOURCE, STATE_STORES = range(4)
+MAX_STATE_STORES = 3
+STATE_FIELDS = 12
+# As a source it means zeros, and as a destination that nothing is stored.
+NO_STATE = -1
+
 
 @dataclass(slots=True)
 class StepPlan:

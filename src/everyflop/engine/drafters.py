@@ -55,7 +55,7 @@ def draft_model_folder(config: EngineConfig, target: ModelSpec, target_folder: P
         own, targets = (load_backend(each).get_vocab(with_added_tokens=False) for each in both)
         if own != targets:
             raise ModelError(f"The draft model {name} has another vocabulary: its token ids mean other text.")
-    if spec.rope.switch_length != target.rope.switch_length:
+    if spec.rope_switch != target.rope_switch:
         raise ModelError(f"The draft model {name} and the model must both use longrope alike, or neither.")
     return resolve_model(name, weights=config.load_format != "dummy")
 

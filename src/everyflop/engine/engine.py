@@ -42,7 +42,7 @@ class Engine:
                 pages=capacity.pages,
                 page_size=capacity.page_size,
                 prefix_caching=config.enable_prefix_caching,
-                rope_switch=self.cost.spec.rope.switch_length,
+                rope_switch=self.cost.spec.rope_switch,
                 adapters=capacity.adapters,
             )
         )

@@ -15,11 +15,11 @@ from everyflop.hardware.chip import chip_of
 from everyflop.hardware.device import choose_device, device_name, memory_bytes
 from everyflop.hardware.roofline import Ceilings
 from everyflop.layers.repeatable import repeatable
-from everyflop.layers.weights import ScaledWeight
 from everyflop.models.adapters import with_adapter_banks
 from everyflop.models.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
 from everyflop.models.config import read_spec
 from everyflop.models.cost import ModelCost
+from everyflop.models.decoder import decoder_cost
 from everyflop.models.hub import resolve_model
 from everyflop.models.loader import load_decoder
 from everyflop.models.quantized.choice import choose_quantization, weight_bytes
@@ -99,10 +99,7 @@ def start(config: EngineConfig) -> Started:
         eos_token_ids=_end_tokens(spec, folder),
         cuda_graphs=graphs,
     )
-    linears = [decoder.head, *(linear for layer in decoder.layers for linear in layer.linears)]
-    # If any layer is 8-bit, all are counted at that rate: the roofline must stay a bound.
-    eight_bit = any(isinstance(linear.weight, ScaledWeight) for linear in linears)
-    cost = ModelCost(spec, sum(linear.weight.nbytes for linear in linears), capacity.kv_dtype.itemsize, eight_bit)
+    cost = decoder_cost(decoder, quantization, capacity.kv_dtype.itemsize)
     return Started(runner, info, cost, _measured[device, dtype], draft_runner)
 
 

@@ -8,9 +8,11 @@ from torch import Tensor
 from everyflop.kernels.launch import kernel_chip, launch
 
 
-def embed_reference(tokens: Tensor, last_tokens: Tensor, table: Tensor, out: Tensor) -> None:
+def embed_reference(tokens: Tensor, last_tokens: Tensor, table: Tensor, out: Tensor, scale: float = 1.0) -> None:
     pending = last_tokens[(-1 - tokens).clamp(min=0)]
     torch.index_select(table, 0, torch.where(tokens < 0, pending, tokens), out=out)
+    if scale != 1.0:
+        out *= scale
 
 
 @triton.jit
@@ -19,6 +21,7 @@ def _embed_kernel(
     last_tokens: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
+    scale: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -28,13 +31,14 @@ def _embed_kernel(
         token = tl.load(last_tokens - 1 - token)
     columns = tl.arange(0, BLOCK)
     values = tl.load(table + token.to(tl.int64) * WIDTH + columns, mask=columns < WIDTH)
-    tl.store(out + row * WIDTH + columns, values, mask=columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values.to(tl.float32) * scale, mask=columns < WIDTH)
 
 
-def embed(tokens: Tensor, last_tokens: Tensor, table: Tensor, out: Tensor) -> None:
-    """Write each token's row of `table` to `out`. The id `-1 - slot` means `last_tokens[slot]`."""
+def embed(tokens: Tensor, last_tokens: Tensor, table: Tensor, out: Tensor, scale: float = 1.0) -> None:
+    """Write each token's row of `table`, scaled, to `out`. The id `-1 - slot` means `last_tokens[slot]`."""
     if kernel_chip(out) is None:
-        return embed_reference(tokens, last_tokens, table, out)
+        return embed_reference(tokens, last_tokens, table, out, scale)
     # A plain launch: it is the barrier after which later kernels may read the step's metadata without waiting.
     width = table.shape[1]
-    launch(_embed_kernel, (len(tokens),), tokens, last_tokens, table, out, width, triton.next_power_of_2(width))
+    sizes = width, triton.next_power_of_2(width)
+    launch(_embed_kernel, (len(tokens),), tokens, last_tokens, table, out, scale, *sizes)

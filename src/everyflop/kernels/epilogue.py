@@ -1,4 +1,4 @@
-"""What every product kernel does with a finished tile: scales, bias, SwiGLU, and the residual add."""
+"""What every product kernel does with a finished tile: scales, bias, the activation, and the residual add."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from everyflop.core.gates import UNGATED
 from everyflop.kernels.activation import gate_pairs
 
 
@@ -14,7 +15,7 @@ class Epilogue(NamedTuple):
 
     out: Tensor
     bias: Tensor | None = None
-    gated: bool = False
+    gated: int = UNGATED
     accumulate: bool = False
 
 
@@ -33,7 +34,7 @@ def scale_and_activate(
     if bias is not None:
         tile += tl.load(bias + columns, mask=columns < N, other=0.0).to(tl.float32)
     if GATED:
-        tile = gate_pairs(tile)
+        tile = gate_pairs(tile, GATED)
     return tile
 
 

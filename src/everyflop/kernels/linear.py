@@ -6,7 +6,7 @@ from torch import Tensor
 from everyflop.hardware.chip import Chip
 from everyflop.kernels import block_scaled
 from everyflop.kernels import persistent_product as persistent
-from everyflop.kernels.activation import swiglu, swiglu_reference
+from everyflop.kernels.activation import activate, activate_reference
 from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.gemv import gemv
 from everyflop.kernels.launch import kernel_chip
@@ -24,7 +24,7 @@ def write_reference(product: Tensor, epilogue: Epilogue) -> None:
     if epilogue.bias is not None:
         product = product + epilogue.bias
     if epilogue.gated:
-        product = swiglu_reference(product)
+        product = activate_reference(product, epilogue.gated)
     if epilogue.accumulate:
         epilogue.out.add_(product)
     else:
@@ -61,7 +61,7 @@ def dense_linear(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogu
 def cublas_product(x: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
     out, bias, gated, accumulate = epilogue
     if gated:
-        swiglu(torch.nn.functional.linear(x, weight, bias), out)
+        activate(torch.nn.functional.linear(x, weight, bias), out, gated)
     elif accumulate:
         out.addmm_(x, weight.T)
         if bias is not None:

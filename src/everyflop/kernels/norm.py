@@ -1,4 +1,4 @@
-"""Prepares a product's input in one pass: RMSNorm, then 8-bit quantisation, each optional."""
+"""RMSNorm in one pass with what follows it: 8-bit quantisation for a product, or the add to a residual."""
 
 from typing import NamedTuple
 
@@ -77,7 +77,7 @@ def _prepare_rows(x: Tensor, norm: Norm | None, out: Tensor, scale: Tensor | Non
         GROUPS=padded // (group or padded),
         LARGEST=LARGEST.get(out.dtype),
         PDL=chip.has_dependent_launch,
-        num_warps=min(max(padded // 1024, 2), 16),
+        num_warps=_warps(padded),
     )
 
 
@@ -100,3 +100,42 @@ def quantize_rows(
     scale = x.new_empty(len(x), x.shape[1] // group if group else 1, dtype=torch.float32)
     _prepare_rows(x, norm, out, scale, group)
     return out, scale
+
+
+def add_norm_reference(residual: Tensor, x: Tensor, norm: Norm, scale: float = 1.0) -> None:
+    residual.copy_((residual + rms_norm_reference(x.float(), norm)) * scale)
+
+
+@triton.jit
+def _add_norm_kernel(
+    residual: tl.tensor,
+    x: tl.tensor,
+    norm_weight: tl.tensor,
+    eps: float,
+    scale: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside, offsets = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    weight = tl.load(norm_weight + columns, mask=inside, other=0.0).to(tl.float32)
+    await_inputs(PDL)
+    values = tl.load(x + offsets, mask=inside, other=0.0).to(tl.float32)
+    before = tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * weight
+    tl.store(residual + offsets, (before + values) * scale, mask=inside)
+
+
+def add_norm(residual: Tensor, x: Tensor, norm: Norm, scale: float = 1.0) -> None:
+    """`residual` becomes (`residual` + normalised `x`) * `scale`. Both are [tokens, width]."""
+    chip = kernel_chip(x)
+    if chip is None:
+        return add_norm_reference(residual, x, norm, scale)
+    rows, width = x.shape
+    padded, pdl = triton.next_power_of_2(width), chip.has_dependent_launch
+    launch(_add_norm_kernel, (rows,), residual, x, *norm, scale, width, padded, PDL=pdl, num_warps=_warps(padded))
+
+
+def _warps(width: int) -> int:
+    return min(max(width // 1024, 2), 16)

@@ -17,3 +17,5 @@ class Batch:
     attention: AttentionPlan
     # None takes the fused path, which has no adapters.
     adapter_tiles: Tensor | None = None
+    # For recurrent layers, a row a sequence: see core.step.
+    state_rows: Tensor | None = None

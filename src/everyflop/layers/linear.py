@@ -1,11 +1,12 @@
 """A linear layer. How its matrix is stored and multiplied is the business of its weight format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from everyflop.kernels.activation import swiglu
+from everyflop.core.gates import UNGATED
+from everyflop.kernels.activation import activate
 from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.lora import AdapterBank, add_adapters
 from everyflop.kernels.norm import Norm, rms_norm
@@ -14,12 +15,14 @@ from everyflop.layers.weights import Weight
 
 @dataclass(frozen=True)
 class Linear:
-    """A `gated` layer interleaves gate and up rows, and returns SwiGLU of each pair."""
+    """A `gated` layer interleaves gate and up rows, and returns the activation of each pair."""
 
     weight: Weight
     bias: Tensor | None = None
-    gated: bool = False
+    gated: int = UNGATED
     adapters: AdapterBank | None = None
+    # Of its first module in the checkpoint.
+    name: str = field(default="", compare=False)
 
     def __call__(
         self, x: Tensor, norm: Norm | None = None, dtype: torch.dtype | None = None, adapter_tiles: Tensor | None = None
@@ -34,10 +37,10 @@ class Linear:
         self.weight.multiply(x, None, Epilogue(product, self.bias))
         add_adapters(product, x, self.adapters, adapter_tiles)
         if self.gated:
-            swiglu(product, out)
+            activate(product, out, self.gated)
         return out
 
-    def add_to(self, residual: Tensor, x: Tensor, adapter_tiles: Tensor | None = None) -> None:
-        self.weight.multiply(x, None, Epilogue(residual, self.bias, accumulate=True))
+    def write(self, x: Tensor, out: Tensor, accumulate: bool, adapter_tiles: Tensor | None = None) -> None:
+        self.weight.multiply(x, None, Epilogue(out, self.bias, accumulate=accumulate))
         if adapter_tiles is not None and self.adapters is not None:
-            add_adapters(residual, x, self.adapters, adapter_tiles)
+            add_adapters(out, x, self.adapters, adapter_tiles)

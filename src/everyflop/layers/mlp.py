@@ -1,22 +1,20 @@
-"""The feed-forward half of a decoder layer."""
+"""The dense feed-forward block."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from everyflop.kernels.norm import Norm
+from everyflop.layers.batch import Batch
 from everyflop.layers.linear import Linear
 
 
 @dataclass(frozen=True)
 class GatedMlp:
-    norm: Norm
+    norm: Norm | None
     gate_up: Linear
     down: Linear
 
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        return self.gate_up, self.down
-
-    def add_to(self, residual: Tensor, adapter_tiles: Tensor | None = None) -> None:
-        self.down.add_to(residual, self.gate_up(residual, self.norm, adapter_tiles=adapter_tiles), adapter_tiles)
+    def write(self, x: Tensor, out: Tensor, accumulate: bool, batch: Batch) -> None:
+        activated = self.gate_up(x, self.norm, adapter_tiles=batch.adapter_tiles)
+        self.down.write(activated, out, accumulate, batch.adapter_tiles)

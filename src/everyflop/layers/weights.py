@@ -1,7 +1,6 @@
 """The forms that a matrix takes in device memory."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
@@ -117,12 +116,3 @@ class StackedWeight:
         for part, product in zip(self.parts, products, strict=True):
             part.multiply(x, norm, Epilogue(product))
         write_reference(torch.stack(products, 2).flatten(1) if self.interleave else torch.cat(products, 1), epilogue)
-
-
-def kind_of(value: object) -> Hashable:
-    """Equal for two weights exactly when they launch the same kernels."""
-    if isinstance(value, Tensor):
-        return value.dtype, value.shape
-    if is_dataclass(value):
-        return kind_of(tuple(vars(value).values()))
-    return tuple(map(kind_of, value)) if isinstance(value, tuple) else repr(value)

@@ -14,10 +14,12 @@ from torch import Tensor
 from everyflop.core.errors import ModelError
 from everyflop.kernels.lora import AdapterBank
 from everyflop.layers.linear import Linear
+from everyflop.layers.parts import find_parts
 from everyflop.models.config import read_fields
 from everyflop.models.decoder import Decoder
 from everyflop.models.fields import Fields
-from everyflop.models.products import Product, layer_products, model_products
+from everyflop.models.names import plain_name, spellings
+from everyflop.models.products import model_products
 from everyflop.models.quantized.matrix import join_rows
 from everyflop.models.spec import ModelSpec
 
@@ -50,7 +52,7 @@ def read_adapter(folder: Path, spec: ModelSpec, max_rank: int, dtype: torch.dtyp
     config = _read_config(folder)
     try:
         data = weights.read_bytes()
-        tensors = {name.removeprefix("base_model.model."): tensor for name, tensor in load(data).items()}
+        tensors = {plain_name(name.removeprefix("base_model.model.")): tensor for name, tensor in load(data).items()}
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{weights} is cut off or damaged ({error}).") from error
 
@@ -78,9 +80,7 @@ def _read_config(folder: Path) -> Fields:
     config = read_fields(folder / "adapter_config.json")
     config.choice("peft_type", ("LORA",))
     config.choice("bias", ("none",), "none")
-    for name in UNSUPPORTED:
-        if config.get(name):
-            config.refuse(name, "that is not supported")
+    config.forbid(*UNSUPPORTED)
     if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
         config.refuse("init_lora_weights", "it changes the base weights, so convert the adapter to plain LoRA first")
     return config
@@ -103,7 +103,7 @@ def _alpha(config: Fields, module: str) -> float:
     patterns = config.nested("alpha_pattern")
     for pattern in patterns.values:
         try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in spellings(module)):
                 return patterns.number(pattern)
         except re.error as error:
             patterns.refuse(pattern, f"its name is not a regular expression ({error})")
@@ -112,25 +112,25 @@ def _alpha(config: Fields, module: str) -> float:
 
 def with_adapter_banks(decoder: Decoder, slots: int, max_rank: int) -> Decoder:
     like, rank = decoder.embedding, max(max_rank, SMALLEST_BANK_RANK)
+    products = {product.name: product for product in model_products(decoder.spec)}
 
-    def with_bank(linear: Linear, product: Product) -> Linear:
+    def with_bank(linear: Linear) -> Linear:
+        if (product := products.get(linear.name)) is None:
+            return linear
         owners = (like.new_full((rows,), part, dtype=torch.int32) for part, (_, rows) in enumerate(product.parts))
         down = like.new_zeros(slots, len(product.parts), rank, product.columns)
         up = like.new_zeros(slots, linear.weight.rows, rank)
         return replace(linear, adapters=AdapterBank(down, up, join_rows(owners, product.gated)))
 
-    layers = (
-        layer.with_linears(*map(with_bank, layer.linears, layer_products(decoder.spec, index)))
-        for index, layer in enumerate(decoder.layers)
-    )
-    return replace(decoder, layers=tuple(layers))
+    return decoder.map_linears(with_bank)
 
 
 def place_adapter(decoder: Decoder, adapter: Adapter, slot: int) -> None:
-    linears = [linear for layer in decoder.layers for linear in layer.linears]
-    for linear, product in zip(linears, model_products(decoder.spec), strict=True):
-        bank = linear.adapters
-        assert bank is not None
+    products = {product.name: product for product in model_products(decoder.spec)}
+    for linear in find_parts(decoder, Linear):
+        if (bank := linear.adapters) is None:
+            continue
+        product = products[linear.name]
         bank.down[slot].zero_()
         ups = [bank.up.new_zeros(rows, bank.up.shape[2]) for _, rows in product.parts]
         for part, (module, _) in enumerate(product.parts):

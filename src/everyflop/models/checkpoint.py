@@ -11,6 +11,7 @@ from torch import Tensor
 
 from everyflop.core.errors import ModelError
 from everyflop.models.config import read_fields
+from everyflop.models.names import plain_name
 
 # Picks the part of a tensor that is wanted, before any of it is read.
 Select = Callable[[Tensor], Tensor]
@@ -54,7 +55,8 @@ class SafetensorsCheckpoint(Checkpoint):
         self._folder = folder
         self._open: tuple[Path, Any] | None = None
         # Opening each shard now finds a missing or cut-off file before any weight is loaded.
-        self._files = {name: path for path in _shards(folder) for name in list(self._shard(path).keys())}
+        stored = ((path, name) for path in _shards(folder) for name in list(self._shard(path).keys()))
+        self._files = {plain_name(name): (path, name) for path, name in stored}
         self._unread = set(self._files)
 
     def __contains__(self, name: str) -> bool:
@@ -64,7 +66,8 @@ class SafetensorsCheckpoint(Checkpoint):
         if name not in self._files:
             raise ModelError(f"The checkpoint in {self._folder} lacks the tensor {name}.")
         self._unread.discard(name)
-        return self._shard(self._files[name]).get_tensor(name)
+        path, stored_name = self._files[name]
+        return self._shard(path).get_tensor(stored_name)
 
     def unread(self) -> list[str]:
         return sorted(self._unread)
@@ -115,7 +118,7 @@ class DummyCheckpoint(Checkpoint):
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, select: Select | None = None) -> Tensor:
         value = torch.empty(shape, dtype=dtype, device=self.device)
-        if name.endswith("norm.weight"):
+        if "norm" in name or name.endswith("layer_scalar"):
             value.normal_(1.0, 0.05, generator=self._generator)
         else:
             value.normal_(0.0, 1.0 if "embed_tokens" in name else shape[-1] ** -0.5, generator=self._generator)

@@ -1,6 +1,6 @@
 """The operations and bytes that a model cannot avoid, for the roofline. No torch."""
 
-from collections import Counter
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,52 +8,78 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everyflop.hardware.roofline import Work
+from everyflop.models.parameters import Parameters, count_parameters
 from everyflop.models.spec import ModelSpec
+
+# For each value of a recurrent matrix, a token decays it, reads it twice and adds to it.
+FLOPS_PER_STATE_VALUE = 7
 
 
 @dataclass(frozen=True)
 class ModelCost:
-    """`weight_bytes` is what one step streams: every layer and the head. `fp8_layers` run at the 8-bit rate."""
+    """Every step streams `weight_bytes`, the head included, and those of `routed_bytes` that its tokens choose.
+
+    `fp8_layers` run at the 8-bit rate.
+    """
 
     spec: ModelSpec
     weight_bytes: int
     kv_element_bytes: int
     fp8_layers: bool = False
+    routed_bytes: int = 0
 
     @cached_property
-    def _layers_by_window(self) -> Counter[int]:
-        return Counter(layer.window or self.spec.max_context for layer in self.spec.layers)
+    def parameters(self) -> Parameters:
+        return count_parameters(self.spec)
+
+    @cached_property
+    def _by_window(self) -> dict[int, tuple[int, int]]:
+        """Bytes to read a key, and operations for a query to use it, summed over the layers with each window."""
+        totals: dict[int, tuple[int, int]] = {}
+        for mixer in (layer.mixer for layer in self.spec.layers if layer.mixer.flops_per_key):
+            size, flops = totals.get(window := mixer.window or self.spec.max_context, (0, 0))
+            totals[window] = size + mixer.elements_read_per_key * self.kv_element_bytes, flops + mixer.flops_per_key
+        return totals
+
+    @cached_property
+    def _state_values(self) -> int:
+        return sum(math.prod(layer.mixer.recurrent[1]) for layer in self.spec.layers if layer.mixer.recurrent)
+
+    def streamed_bytes(self, tokens: float) -> float:
+        """The weights that a step of `tokens` reads, if they choose their experts evenly and independently."""
+        if not self.routed_bytes:
+            return self.weight_bytes
+        unchosen = (1 - self.parameters.routed_active / self.parameters.routed) ** tokens
+        return self.weight_bytes + self.routed_bytes * (1 - unchosen)
 
     def step(self, first_positions: NDArray[np.integer], counts: NDArray[np.integer], logit_rows: int) -> Work:
         """Each sequence computes `counts` tokens from its first position, and reads its context once."""
-        firsts = first_positions.astype(np.float64)
+        firsts, tokens = first_positions.astype(np.float64), int(counts.sum())
         ends = firsts + counts
-        keys_read = pairs = 0.0
-        for window, layers in self._layers_by_window.items():
-            keys_read += layers * np.minimum(ends, window + counts - 1).sum()
-            pairs += layers * (_pairs_before(ends, window) - _pairs_before(firsts, window)).sum()
-        return self._work(1, int(counts.sum()), logit_rows, keys_read, pairs)
+        moved, flops = self.streamed_bytes(tokens), 0.0
+        for window, (key_bytes, key_flops) in self._by_window.items():
+            moved += key_bytes * np.minimum(ends, window + counts - 1).sum()
+            flops += key_flops * (_pairs_before(ends, window) - _pairs_before(firsts, window)).sum()
+        return self._work(tokens, logit_rows, len(counts), moved, flops)
 
     def workload(self, requests: int, input_len: int, output_len: int, concurrency: int) -> Work:
         """Equal requests under the best schedule: every step is full, and prompts ride along with decoding."""
-        steps = max(output_len, -(-requests * output_len // min(concurrency, requests)))
-        length = input_len + output_len - 1
-        keys_read = pairs = 0.0
-        for window, layers in self._layers_by_window.items():
+        live = min(concurrency, requests)
+        steps, length = max(output_len, -(-requests * output_len // live)), input_len + output_len - 1
+        moved, flops = steps * self.streamed_bytes(live), 0.0
+        for window, (key_bytes, key_flops) in self._by_window.items():
             in_prompt, in_all = _pairs_before(np.array([input_len, length], np.float64), window)
-            keys_read += requests * layers * (input_len + in_all - in_prompt)
-            pairs += requests * layers * in_all
-        return self._work(steps, requests * length, requests * output_len, keys_read, pairs)
+            moved += requests * key_bytes * (input_len + in_all - in_prompt)
+            flops += requests * key_flops * in_all
+        return self._work(requests * length, requests * output_len, requests * output_len, moved, flops)
 
-    def _work(self, steps: int, tokens: int, logit_rows: int, keys_read: float, pairs: float) -> Work:
-        spec = self.spec
-        kv_bytes = keys_read * 2 * spec.kv_heads * spec.head_dim * self.kv_element_bytes
-        layer_flops = 2.0 * tokens * spec.layer_parameters
-        other_flops = 2.0 * logit_rows * spec.head_parameters + 4 * pairs * spec.heads * spec.head_dim
+    def _work(self, tokens: int, logit_rows: int, sequence_steps: int, moved: float, flops: float) -> Work:
+        """In each of its steps, a sequence reads and writes its float32 recurrent state."""
+        moved += sequence_steps * 2 * 4 * self._state_values
+        flops += 2.0 * logit_rows * self.parameters.head + tokens * FLOPS_PER_STATE_VALUE * self._state_values
+        layer_flops = 2.0 * tokens * self.parameters.active_in_layers
         fp8_flops = layer_flops if self.fp8_layers else 0.0
-        return Work(
-            float(steps * self.weight_bytes + kv_bytes), float(other_flops + layer_flops - fp8_flops), fp8_flops
-        )
+        return Work(float(moved), float(flops + layer_flops - fp8_flops), fp8_flops)
 
 
 def _pairs_before(lengths: NDArray[np.float64], window: int) -> NDArray[np.float64]:

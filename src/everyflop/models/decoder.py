@@ -1,38 +1,22 @@
 """The one decoder that every family runs on."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from everyflop.kernels.embedding import embed
-from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.norm import Norm
-from everyflop.layers.attention import Attention
 from everyflop.layers.batch import Batch
+from everyflop.layers.layer import Layer
+from everyflop.layers.layer_inputs import LayerInputs
 from everyflop.layers.linear import Linear
-from everyflop.layers.mlp import GatedMlp
-from everyflop.layers.weights import kind_of
+from everyflop.layers.parts import change_parts, find_parts
+from everyflop.models.cost import ModelCost
+from everyflop.models.quantized.formats import Quantization
 from everyflop.models.spec import ModelSpec
-
-
-class Layer(NamedTuple):
-    attention: Attention
-    mlp: GatedMlp
-
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        return *self.attention.linears, *self.mlp.linears
-
-    def with_linears(self, qkv: Linear, output: Linear, gate_up: Linear, down: Linear) -> "Layer":
-        return Layer(replace(self.attention, qkv=qkv, output=output), replace(self.mlp, gate_up=gate_up, down=down))
-
-    @property
-    def kind(self) -> Hashable:
-        """Layers of one kind launch the same kernels."""
-        return self.attention.window, self.attention.rotations is None, kind_of(self.linears)
 
 
 @dataclass(frozen=True)
@@ -42,17 +26,31 @@ class Decoder:
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Linear
+    embedding_scale: float = 1.0
+    layer_inputs: LayerInputs | None = None
 
-    def forward(self, batch: Batch, caches: list[KVCache], last_tokens: Tensor, residual: Tensor) -> None:
-        """Leave each token's last hidden state, not yet normalised, in `residual`."""
-        embed(batch.token_ids, last_tokens, self.embedding, residual)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            layer.attention.add_to(residual, batch, cache)
-            layer.mlp.add_to(residual, batch.adapter_tiles)
+    def forward(self, batches: Sequence[Batch], caches: Sequence[Any], last_tokens: Tensor, residual: Tensor) -> None:
+        """Leave each token's last hidden state, not yet normalised, in `residual`. A batch and a cache a layer."""
+        self.embed(batches[0], last_tokens, residual)
+        layer_inputs = self.layer_inputs(residual, batches[0], last_tokens) if self.layer_inputs else None
+        for layer, batch, cache in zip(self.layers, batches, caches, strict=True):
+            layer.forward(residual, batch, cache, layer_inputs)
+
+    def embed(self, batch: Batch, last_tokens: Tensor, residual: Tensor) -> None:
+        embed(batch.token_ids, last_tokens, self.embedding, residual, self.embedding_scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden, self.final_norm, torch.float32)
+        logits, cap = self.head(hidden, self.final_norm, torch.float32), self.spec.logit_cap
+        return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
     def map_linears(self, change: Callable[[Linear], Linear]) -> "Decoder":
-        layers = tuple(layer.with_linears(*map(change, layer.linears)) for layer in self.layers)
-        return replace(self, layers=layers, head=change(self.head))
+        return change_parts(self, Linear, change)
+
+
+def decoder_cost(decoder: Decoder, quantization: Quantization | None, kv_element_bytes: int) -> ModelCost:
+    """From the bytes that were really loaded."""
+    dense = sum(linear.weight.nbytes for linear in find_parts(decoder, Linear))
+    routed = sum(getattr(feed, "routed_bytes", 0) for layer in decoder.layers for feed in layer.feeds)
+    # If any layer is 8-bit, all are counted at that rate: the roofline must stay a bound.
+    eight_bit = quantization is not None and bool(quantization.kinds & {"fp8", "int8"})
+    return ModelCost(decoder.spec, dense, kv_element_bytes, eight_bit, routed)

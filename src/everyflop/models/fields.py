@@ -20,14 +20,26 @@ class Fields:
         found = f"is {self.values[name]!r:.80}" if name in self.values else "is missing"
         raise ModelError(f"{self.prefix}{name} {found}; {expected}.")
 
+    def forbid(self, *names: str) -> None:
+        for name in names:
+            if self.get(name):
+                self.refuse(name, "that is not supported")
+
+    def with_values(self, **values: Any) -> "Fields":
+        return Fields(self.values | values, self.prefix)
+
+    def with_defaults(self, **defaults: Any) -> "Fields":
+        return self.with_values(**{name: self.get(name, default) for name, default in defaults.items()})
+
     def get(self, name: str, default: Any = None) -> Any:
         value = self.values.get(name)
         return default if value is None else value
 
-    def count(self, name: str, default: int | None = None, least: int = 1) -> int:
+    def count(self, name: str, default: int | None = None, least: int = 1, most: int = LARGEST_COUNT) -> int:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not least <= value <= LARGEST_COUNT or value != int(value):
-            self.refuse(name, f"it must be a whole number of at least {least}")
+        if type(value) not in (int, float) or not least <= value <= most or value != int(value):
+            upper = f" and at most {most:,}" if most < LARGEST_COUNT else ""
+            self.refuse(name, f"it must be a whole number of at least {least}{upper}")
         return int(value)
 
     def number(self, name: str, default: float | None = None) -> float:

@@ -9,19 +9,29 @@ from torch import Tensor
 
 from everyflop.core.errors import ModelError
 from everyflop.kernels.norm import Norm
+from everyflop.kernels.rope import HeadLayout
 from everyflop.layers.attention import Attention
+from everyflop.layers.layer import FeedForward, Layer, Mixer
+from everyflop.layers.layer_inputs import InputGate, LayerInputs
 from everyflop.layers.linear import Linear
 from everyflop.layers.mlp import GatedMlp
 from everyflop.layers.weights import DenseWeight, StackedWeight, Weight
 from everyflop.models.checkpoint import Checkpoint, DummyCheckpoint
-from everyflop.models.decoder import Decoder, Layer
-from everyflop.models.products import Product, attention_products, mlp_products
+from everyflop.models.decoder import Decoder
+from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, LatentSpec, MixerSpec, MlpSpec, RopeSpec
+from everyflop.models.products import (
+    Product,
+    attention_products,
+    layer_input_products,
+    layer_input_projection,
+    mlp_products,
+)
 from everyflop.models.quantized.formats import Quantization
 from everyflop.models.quantized.matrix import Matrix, fused_weight, join_rows
 from everyflop.models.quantized.reading import is_quantized, read_cache_scales, read_matrix
 from everyflop.models.quantized.rounding import round_to_nearest
 from everyflop.models.rotary import rotation_table
-from everyflop.models.spec import LayerSpec, ModelSpec
+from everyflop.models.spec import ModelSpec
 from everyflop.support.progress import track
 
 log = logging.getLogger(__name__)
@@ -38,7 +48,8 @@ def load_decoder(
     loader = Loader(spec, checkpoint, dtype, max_length, quantization)
     decoder = loader.decoder()
     # Older checkpoints store the rotary frequencies, which the config already gives.
-    if unread := [name for name in checkpoint.unread() if not name.endswith("rotary_emb.inv_freq")]:
+    unread = [name for name in checkpoint.unread() if not name.endswith("rotary_emb.inv_freq")]
+    if unread := [name for name in unread if not name.startswith(spec.unused_tensors)]:
         raise ModelError(f"The checkpoint holds {unread[0]}, which the model in config.json has no place for.")
     for cause, modules in loader.slow_modules.items():
         others = f" and {len(modules) - 1:,} more" if len(modules) > 1 else ""
@@ -58,18 +69,35 @@ class Loader:
         self.spec, self.checkpoint, self.dtype = spec, checkpoint, dtype
         self.stored_as = None if isinstance(checkpoint, DummyCheckpoint) else spec.quantization
         self.rounded_to = None if self.stored_as else quantization
-        self.rotations = rotation_table(spec.rope, max_length, checkpoint.device)
+        self._max_length = max_length
+        self._rotations: dict[RopeSpec, Tensor] = {}
         # The modules that will run slower than their format suggests, by cause.
         self.slow_modules: dict[str, list[str]] = {}
 
     def decoder(self) -> Decoder:
         embedding = self.embedding()
         layers = tuple(self.layer(index) for index in track(range(len(self.spec.layers)), "Loading weights"))
-        head = self.head(embedding)
-        return Decoder(self.spec, embedding, layers, self.norm("model.norm"), head)
+        head, final_norm = self.head(embedding), self.norm("model.norm")
+        return Decoder(self.spec, embedding, layers, final_norm, head, self.embedding_scale(), self.layer_inputs())
 
     def embedding(self) -> Tensor:
         return self.tensor("model.embed_tokens.weight", self.spec.vocab_size, self.spec.hidden_size)
+
+    def embedding_scale(self) -> float:
+        return self._root(self.spec.hidden_size) if self.spec.scaled_embedding else 1.0
+
+    def layer_inputs(self) -> LayerInputs | None:
+        spec, product = self.spec, layer_input_projection(self.spec)
+        if not spec.layer_input_size:
+            return None
+        norm = self.norm("model.per_layer_projection_norm", spec.layer_input_size)
+        return LayerInputs(
+            table=self.tensor("model.embed_tokens_per_layer.weight", spec.vocab_size, product.rows),
+            table_scale=self._root(spec.layer_input_size),
+            projection=self.linear(product),
+            # The projection is to be divided by the root of its width, and only the norm's epsilon can tell.
+            norm=norm._replace(eps=norm.eps * spec.hidden_size),
+        )
 
     def head(self, embedding: Tensor) -> Linear:
         spec = self.spec
@@ -80,42 +108,80 @@ class Loader:
         return Linear(DenseWeight(embedding)) if is_copy else head
 
     def layer(self, index: int) -> Layer:
-        name = f"model.layers.{index}"
-        return Layer(self.attention(name, self.spec.layers[index]), self.mlp(name))
+        spec, layer, name = self.spec, self.spec.layers[index], f"model.layers.{index}"
+        mixer = self.mixer(name, layer.mixer, self.norm(f"{name}.input_layernorm"))
+        norm = self.norm(f"{name}.{'pre_feedforward' if spec.post_norms else 'post_attention'}_layernorm")
+        feeds: list[FeedForward] = [self.mlp(name, layer.mlp, norm)] if layer.mlp else []
+        if layer.experts:
+            norm = self.norm(f"{name}.pre_feedforward_layernorm_2") if layer.mlp else norm
+            feeds.append(self.experts(name, layer.experts, norm))
+        if not spec.post_norms:
+            return Layer(mixer, tuple(feeds))
+        after = f"{name}.post_feedforward_layernorm"
+        return Layer(
+            mixer,
+            tuple(feeds),
+            feed_norms=(self.norm(f"{after}_1"), self.norm(f"{after}_2")) if len(feeds) > 1 else (),
+            post_norms=(self.norm(f"{name}.post_attention_layernorm"), self.norm(after)),
+            input_gate=self.input_gate(name, index),
+            scale=self.tensor(f"{name}.layer_scalar", 1).item() if spec.layer_scalars else 1.0,
+        )
 
-    def attention(self, layer_name: str, layer: LayerSpec) -> Attention:
-        spec, name = self.spec, f"{layer_name}.self_attn"
-        qkv, output = attention_products(spec, name)
+    def mixer(self, layer_name: str, spec: MixerSpec, norm: Norm) -> Mixer:
+        if isinstance(spec, LatentSpec):
+            raise ModelError("Latent attention is not supported.")
+
+        if isinstance(spec, DeltaSpec):
+            raise ModelError("Gated DeltaNet is not supported.")
+
+        return self.attention(layer_name, spec, norm)
+
+    def attention(self, layer_name: str, spec: AttentionSpec, norm: Norm) -> Attention:
+        name, owns_cache = f"{layer_name}.self_attn", spec.cache_source is None
+        qkv, output = attention_products(spec, self.spec.hidden_size, layer_name, self.spec.fused_checkpoint)
         head_norms = None
         if spec.qk_norm:
-            weights = [self.tensor(f"{name}.{part}_norm.weight", spec.head_dim) for part in "qk"]
-            head_norms = Norm(torch.stack(weights), spec.norm_eps)
+            weights = [self.norm(f"{name}.{part}_norm", spec.head_dim).weight for part in ("qk" if owns_cache else "q")]
+            weights += [torch.ones_like(weights[0])] * (spec.value_norm and owns_cache)
+            head_norms = Norm(torch.stack(weights), self.spec.norm_eps)
         return Attention(
-            norm=self.norm(f"{layer_name}.input_layernorm"),
+            norm=norm,
             qkv=self.linear(qkv),
             output=self.linear(output),
-            scale=spec.head_dim**-0.5,
-            rotations=self.rotations if layer.rotary else None,
+            scale=spec.scale,
+            rotations=self.rotations(spec.rope) if spec.rope else None,
             head_norms=head_norms,
-            window=layer.window,
+            window=spec.window,
+            layout=HeadLayout(spec.gated, owns_cache * (1 if spec.keys_are_values else 2)),
+            sinks=self.tensor(f"{name}.sinks", spec.heads).float() if spec.sinks else None,
             cache_scales=read_cache_scales(self.checkpoint, name),
         )
 
-    def mlp(self, layer_name: str) -> GatedMlp:
-        gate_up, down = mlp_products(self.spec, f"{layer_name}.mlp")
-        return GatedMlp(
-            norm=self.norm(f"{layer_name}.post_attention_layernorm"),
-            gate_up=self.linear(gate_up),
-            down=self.linear(down),
-        )
+    def mlp(self, layer_name: str, spec: MlpSpec, norm: Norm) -> GatedMlp:
+        products = mlp_products(spec, self.spec.hidden_size, f"{layer_name}.mlp", self.spec.fused_checkpoint)
+        return GatedMlp(norm, *map(self.linear, products))
+
+    def experts(self, layer_name: str, spec: ExpertSpec, norm: Norm) -> FeedForward:
+        raise ModelError("Experts are not supported.")
+
+    def input_gate(self, layer_name: str, index: int) -> InputGate | None:
+        if not self.spec.layer_input_size:
+            return None
+        gate, projection = map(self.linear, layer_input_products(self.spec, layer_name))
+        return InputGate(index, gate, projection, self.norm(f"{layer_name}.post_per_layer_input_norm"))
+
+    def rotations(self, rope: RopeSpec) -> Tensor:
+        if rope not in self._rotations:
+            self._rotations[rope] = rotation_table(rope, self._max_length, self.checkpoint.device)
+        return self._rotations[rope]
 
     def linear(self, product: Product) -> Linear:
-        return Linear(self.weight(product), self.bias(product), product.gated)
+        return Linear(self.weight(product), self.bias(product), product.gated, name=product.name)
 
     def weight(self, product: Product) -> Weight:
         weight = fused_weight([self.matrix(*part, product.columns) for part in product.parts], product.gated)
         if isinstance(weight, StackedWeight):
-            self._slow(product.parts[0][0], "not fused with the modules beside it, whose format or act-order differs")
+            self._slow(product.name, "not fused with the modules beside it, whose format or act-order differs")
         return weight
 
     def matrix(self, module: str, rows: int, columns: int) -> Matrix:
@@ -140,11 +206,17 @@ class Loader:
                 raise ModelError(f"The checkpoint holds {name}.bias, which the model in config.json has no place for.")
         return None
 
-    def norm(self, name: str) -> Norm:
-        return Norm(self.tensor(f"{name}.weight", self.spec.hidden_size), self.spec.norm_eps)
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        weight, offset = self.tensor(f"{name}.weight", width or self.spec.hidden_size), self.spec.norm_offset
+        # In 16 bits the sum would round away most of what is stored.
+        return Norm(weight.float() + offset if offset else weight, self.spec.norm_eps)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.tensor(name, shape, self.dtype)
+
+    def _root(self, width: int) -> float:
+        """Rounded to the model's type, as it was in training."""
+        return torch.tensor(width**0.5, dtype=self.dtype).item()
 
     def _slow(self, module: str, cause: str) -> None:
         self.slow_modules.setdefault(cause, []).append(module)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from everyflop.core.gates import UNGATED
+from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, LatentSpec, MixerSpec, MlpSpec
 from everyflop.models.spec import ModelSpec
 
 
@@ -11,32 +13,108 @@ class Product(NamedTuple):
     parts: tuple[tuple[str, int], ...]
     columns: int
     biased: bool = False
-    gated: bool = False
+    gated: int = UNGATED
+
+    @property
+    def name(self) -> str:
+        return self.parts[0][0]
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, rows in self.parts)
 
 
-def attention_products(spec: ModelSpec, name: str) -> tuple[Product, Product]:
-    query_size, kv_size = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    parts = {f"{name}.q_proj": query_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
-    if spec.fused_checkpoint:
-        parts = {f"{name}.qkv_proj": spec.qkv_size}
-    qkv = Product(tuple(parts.items()), spec.hidden_size, spec.qkv_bias)
-    return qkv, Product(((f"{name}.o_proj", spec.hidden_size),), query_size, spec.output_bias)
+def _product(parent: str, parts: dict[str, int], columns: int, biased: bool = False, gated: int = UNGATED) -> Product:
+    return Product(tuple((f"{parent}.{name}", rows) for name, rows in parts.items()), columns, biased, gated)
 
 
-def mlp_products(spec: ModelSpec, name: str) -> tuple[Product, Product]:
-    width = spec.intermediate_size
-    parts = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
-    if spec.fused_checkpoint:
-        parts = {f"{name}.gate_up_proj": 2 * width}
-    gate_up = Product(tuple(parts.items()), spec.hidden_size, spec.mlp_bias, gated=True)
-    return gate_up, Product(((f"{name}.down_proj", spec.hidden_size),), width, spec.mlp_bias)
+def attention_products(spec: AttentionSpec, hidden: int, layer: str, fused: bool = False) -> tuple[Product, ...]:
+    name, query_size, kv_size = f"{layer}.self_attn", spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    parts = {"q_proj": query_size * (2 if spec.gated else 1)}
+    if spec.cache_source is None:
+        parts |= dict.fromkeys(["k_proj"] if spec.keys_are_values else ["k_proj", "v_proj"], kv_size)
+    qkv = _product(name, {"qkv_proj": sum(parts.values())} if fused else parts, hidden, spec.qkv_bias)
+    return qkv, _product(name, {"o_proj": hidden}, query_size, spec.output_bias)
+
+
+def latent_products(spec: LatentSpec, hidden: int, layer: str) -> tuple[Product, ...]:
+    """The way in, the queries' expansion if they are compressed, the cache's expansion, and the way out."""
+    name, query_size = f"{layer}.self_attn", spec.heads * (spec.plain_dim + spec.rope.dims)
+    queries = {"q_a_proj": spec.query_rank} if spec.query_rank else {"q_proj": query_size}
+    return (
+        _product(name, queries | {"kv_a_proj_with_mqa": spec.latent_rank + spec.rope.dims}, hidden, spec.biased),
+        *([_product(name, {"q_b_proj": query_size}, spec.query_rank)] if spec.query_rank else []),
+        _product(name, {"kv_b_proj": spec.heads * (spec.plain_dim + spec.value_dim)}, spec.latent_rank),
+        _product(name, {"o_proj": hidden}, spec.heads * spec.value_dim, spec.biased),
+    )
+
+
+def delta_products(spec: DeltaSpec, hidden: int, layer: str) -> tuple[Product, ...]:
+    name, value_size = f"{layer}.linear_attn", spec.value_heads * spec.value_dim
+    parts = {"in_proj_qkv": spec.channels, "in_proj_z": value_size}
+    parts |= {"in_proj_b": spec.value_heads, "in_proj_a": spec.value_heads}
+    return _product(name, parts, hidden), _product(name, {"out_proj": hidden}, value_size)
+
+
+def mlp_products(spec: MlpSpec, hidden: int, name: str, fused: bool = False) -> tuple[Product, ...]:
+    parts = {"gate_up_proj": 2 * spec.width} if fused else {"gate_proj": spec.width, "up_proj": spec.width}
+    gate_up = _product(name, parts, hidden, spec.biased, spec.gate)
+    return gate_up, _product(name, {"down_proj": hidden}, spec.width, spec.biased)
+
+
+def shared_expert_products(spec: ExpertSpec, hidden: int, layer: str) -> tuple[Product, ...]:
+    name = f"{layer}.mlp.shared_expert{'s' if spec.naming == 'deepseek' else ''}"
+    return mlp_products(MlpSpec(spec.shared_width, spec.gate), hidden, name) if spec.shared_width else ()
+
+
+def routed_products(spec: ExpertSpec, hidden: int, layer: str, expert: int = 0) -> tuple[Product, ...]:
+    """One expert's, under the names that it has where each is a module of its own."""
+    if spec.naming == "mixtral":
+        name = f"{layer}.block_sparse_moe.experts.{expert}"
+        gate_up = _product(name, {"w1": spec.width, "w3": spec.width}, hidden, gated=spec.gate)
+        return gate_up, _product(name, {"w2": hidden}, spec.width)
+    name = f"{layer}{'' if spec.naming == 'gemma' else '.mlp'}.experts.{expert}"
+    return mlp_products(MlpSpec(spec.width, spec.gate, spec.biased), hidden, name)
+
+
+def layer_input_products(spec: ModelSpec, layer: str) -> tuple[Product, ...]:
+    if not (size := spec.layer_input_size):
+        return ()
+    gate = _product(layer, {"per_layer_input_gate": size}, spec.hidden_size)
+    return gate, _product(layer, {"per_layer_projection": spec.hidden_size}, size)
+
+
+def layer_input_projection(spec: ModelSpec) -> Product:
+    return _product("model", {"per_layer_model_projection": len(spec.layers) * spec.layer_input_size}, spec.hidden_size)
+
+
+def mixer_products(spec: MixerSpec, hidden: int, layer: str, fused: bool = False) -> tuple[Product, ...]:
+    if isinstance(spec, AttentionSpec):
+        return attention_products(spec, hidden, layer, fused)
+    return latent_products(spec, hidden, layer) if isinstance(spec, LatentSpec) else delta_products(spec, hidden, layer)
 
 
 def layer_products(spec: ModelSpec, index: int) -> list[Product]:
-    name = f"model.layers.{index}"
-    return [*attention_products(spec, f"{name}.self_attn"), *mlp_products(spec, f"{name}.mlp")]
+    """Those that every token passes through, the router aside."""
+    name, layer, hidden, fused = f"model.layers.{index}", spec.layers[index], spec.hidden_size, spec.fused_checkpoint
+    return [
+        *mixer_products(layer.mixer, hidden, name, fused),
+        *(mlp_products(layer.mlp, hidden, f"{name}.mlp", fused) if layer.mlp else ()),
+        *(shared_expert_products(layer.experts, hidden, name) if layer.experts else ()),
+        *layer_input_products(spec, name),
+    ]
 
 
 def model_products(spec: ModelSpec) -> list[Product]:
-    """All that can be quantised by a scheme: the head is not among them."""
+    """Those of all layers. The head and the routed experts are not among them."""
     return [product for index in range(len(spec.layers)) for product in layer_products(spec, index)]
+
+
+def model_routed_products(spec: ModelSpec) -> list[tuple[ExpertSpec, Product]]:
+    """The first expert's of each layer that has experts."""
+    return [
+        (layer.experts, product)
+        for index, layer in enumerate(spec.layers)
+        if layer.experts
+        for product in routed_products(layer.experts, spec.hidden_size, f"model.layers.{index}")
+    ]

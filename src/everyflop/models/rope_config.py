@@ -4,12 +4,15 @@ import math
 from dataclasses import replace
 
 from everyflop.models.fields import Fields
-from everyflop.models.spec import RopeSpec
+from everyflop.models.layer_specs import RopeSpec
 
 _COMMON_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
+# These share the frequencies among an image's axes. A text token has the same position on all of them.
+_IMAGE_KEYS = {"mrope_section", "mrope_interleaved"}
 _KEYS = {
     "default": {"factor"},
     "linear": {"factor"},
+    "proportional": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {
         "factor",
@@ -25,14 +28,18 @@ _KEYS = {
 }
 
 
-def read_rope(config: Fields, head_dim: int) -> tuple[RopeSpec, int]:
-    """The rotary spec, and the longest context that it covers."""
-    rope = config.nested("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    kind = rope.choice("rope_type" if rope.get("rope_type") else "type", (*_KEYS, "su"), "default")
+def rope_fields(config: Fields) -> Fields:
+    return config.nested("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def read_rope(config: Fields, head_dim: int) -> RopeSpec:
+    rope = rope_fields(config)
+    kind = rope.choice("rope_type" if rope.get("rope_type") else "type", (*_KEYS, "su", "mrope"), "default")
     # Early Phi-3 configs gave longrope these two names.
     if kind == "su" or (kind == "yarn" and rope.get("short_factor")):
         kind = "longrope"
-    for key in rope.values.keys() - _COMMON_KEYS - _KEYS[kind]:
+    kind = "default" if kind == "mrope" else kind
+    for key in rope.values.keys() - _COMMON_KEYS - _IMAGE_KEYS - _KEYS[kind]:
         if rope.get(key) is not None:
             rope.refuse(key, f"{kind} scaling has no such setting here")
 
@@ -44,25 +51,27 @@ def read_rope(config: Fields, head_dim: int) -> tuple[RopeSpec, int]:
     spec = RopeSpec(kind, rope.number("rope_theta", config.number("rope_theta", 1e4)), dims, original_length=original)
 
     if kind == "linear":
-        factor = rope.number("factor")
-        return replace(spec, factor=factor), max(longest, int(original * factor))
+        return replace(spec, factor=rope.number("factor"))
+    if kind == "proportional":
+        return replace(spec, dims=head_dim, still_pairs=(head_dim - dims) // 2, factor=rope.number("factor", 1.0))
     if kind == "llama3":
         slow, fast = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        return replace(spec, factor=rope.number("factor"), slow_turns=slow, fast_turns=fast), longest
+        return replace(spec, factor=rope.number("factor"), slow_turns=slow, fast_turns=fast)
     if kind == "yarn":
-        spec = _yarn(spec, rope, rope.number("factor", longest / original))
-        return spec, max(longest, int(original * spec.factor))
+        return _yarn(spec, rope, rope.number("factor", longest / original))
     if kind == "longrope":
-        return _longrope(spec, rope, rope.number("factor", longest / original)), longest
-    return spec, longest
+        return _longrope(spec, rope, rope.number("factor", longest / original))
+    return spec
+
+
+def yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _yarn(spec: RopeSpec, rope: Fields, factor: float) -> RopeSpec:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    weighted = rope.get("mscale") and rope.get("mscale_all_dim")
-    amplitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim")) if weighted else gain(1)
+    amplitude = yarn_gain(factor, 1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        amplitude = yarn_gain(factor, rope.number("mscale")) / yarn_gain(factor, rope.number("mscale_all_dim"))
     return replace(
         spec,
         factor=factor,

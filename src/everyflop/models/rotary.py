@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from everyflop.models.spec import RopeSpec
+from everyflop.models.layer_specs import RopeSpec
 
 
 def rotation_table(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
@@ -16,7 +16,8 @@ def rotation_table(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
         runs.append((1 / (torch.tensor(rope.long_factors) * periods), length))
     else:
         kept = _unstretched_share(rope, periods)
-        runs = [((1 - kept) / (periods * rope.factor) + kept / periods, length)]
+        turning = torch.arange(len(periods)) < len(periods) - rope.still_pairs
+        runs = [(turning * ((1 - kept) / (periods * rope.factor) + kept / periods), length)]
     # Angles are multiplied out in float32, as they were when the models were trained.
     angles = torch.cat(
         [torch.outer(torch.arange(rows, device=device).float(), rates.to(device)) for rates, rows in runs]

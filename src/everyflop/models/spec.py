@@ -2,37 +2,8 @@
 
 from dataclasses import dataclass
 
+from everyflop.models.layer_specs import LayerSpec
 from everyflop.models.quantized.formats import Quantization
-
-
-@dataclass(frozen=True)
-class RopeSpec:
-    """`kind` is default, linear, llama3, yarn or longrope. `amplitude` multiplies the cosines and sines."""
-
-    kind: str
-    theta: float
-    dims: int
-    factor: float = 1.0
-    original_length: int = 0
-    amplitude: float = 1.0
-    # Dimensions that turn fewer times than `slow_turns` over the original length are stretched in full, and those
-    # that turn more than `fast_turns` not at all (llama3 and yarn).
-    slow_turns: float = 1.0
-    fast_turns: float = 32.0
-    truncate: bool = True
-    short_factors: tuple[float, ...] = ()
-    long_factors: tuple[float, ...] = ()
-
-    @property
-    def switch_length(self) -> int | None:
-        """A longrope sequence that grows past this length changes frequencies for all of its positions."""
-        return self.original_length if self.kind == "longrope" else None
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    window: int | None = None
-    rotary: bool = True
 
 
 @dataclass(frozen=True)
@@ -40,43 +11,38 @@ class ModelSpec:
     family: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     layers: tuple[LayerSpec, ...]
-    rope: RopeSpec
     norm_eps: float
     max_context: int
     tied_head: bool = False
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
     # The checkpoint stores q, k and v as one matrix, and gate and up as another.
     fused_checkpoint: bool = False
+    # Added to the stored weights of norms.
+    norm_offset: float = 0.0
+    # Each block's output is normalised before it joins the residual.
+    post_norms: bool = False
+    # Embeddings are multiplied by the root of their width.
+    scaled_embedding: bool = False
+    # Each layer ends by multiplying the residual with a stored number.
+    layer_scalars: bool = False
+    # The width of a second embedding that each layer has of the token.
+    layer_input_size: int = 0
+    logit_cap: float | None = None
+    # Prefixes of tensors that a checkpoint may hold and generation has no use for.
+    unused_tensors: tuple[str, ...] = ()
+    multimodal: bool = False
     checkpoint_dtype: str | None = None
     eos_token_ids: tuple[int, ...] = ()
     quantization: Quantization | None = None
-
-    @property
-    def qkv_size(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
-
-    @property
-    def layer_parameters(self) -> int:
-        """In the matrices of all layers. Each costs two operations a token."""
-        per_layer = self.qkv_size + self.heads * self.head_dim + 3 * self.intermediate_size
-        return len(self.layers) * self.hidden_size * per_layer
 
     @property
     def head_parameters(self) -> int:
         return self.vocab_size * self.hidden_size
 
     @property
-    def parameters(self) -> int:
-        return self.layer_parameters + self.head_parameters * (1 if self.tied_head else 2)
+    def rope_switch(self) -> int | None:
+        return next((layer.mixer.rope.switch_length for layer in self.layers if layer.mixer.rope), None)
 
     @property
     def kv_elements_per_token(self) -> int:
-        return len(self.layers) * 2 * self.kv_heads * self.head_dim
+        return sum(heads * size for layer in self.layers for heads, size in layer.mixer.paged)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from everyflop.core.errors import InputError
 from everyflop.core.step import StepPlan
 from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.kv_cache import KVCache
@@ -15,9 +16,10 @@ from everyflop.kernels.launch import kernel_chip
 from everyflop.kernels.norm import Norm, rms_norm_reference
 from everyflop.kernels.paged_attention import tile_planner
 from everyflop.layers.batch import Batch
+from everyflop.layers.layer import Layer
 from everyflop.layers.weights import Weight
 from everyflop.models.checkpoint import Checkpoint
-from everyflop.models.decoder import Layer
+from everyflop.models.layer_specs import AttentionSpec
 from everyflop.models.loader import Loader
 from everyflop.models.products import Product, model_products
 from everyflop.models.quantized.matrix import Matrix, fused_weight
@@ -33,7 +35,13 @@ log = logging.getLogger(__name__)
 
 def calibration_windows(text: Path, folder: Path, spec: ModelSpec, max_tokens: int) -> list[list[int]]:
     """Windows of one length, spread evenly over the text."""
-    length = min(WINDOW_TOKENS, max_tokens, spec.rope.switch_length or spec.max_context)
+    mixers = [layer.mixer for layer in spec.layers]
+    if spec.layer_input_size or not all(isinstance(mixer, AttentionSpec) and mixer.paged for mixer in mixers):
+        raise InputError(
+            f"Calibration needs layers of plain attention that stand alone, and {spec.family}'s do not. "
+            "Leave out --calibration."
+        )
+    length = min(WINDOW_TOKENS, max_tokens, spec.rope_switch or spec.max_context)
     windows = read_windows(text, folder, length, spec.vocab_size)
     windows = [window for window in windows if len(window) == len(windows[0])]
     count = min(max_tokens // length, len(windows))
@@ -74,7 +82,7 @@ class Calibration(Loader):
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, dtype: torch.dtype, windows: list[list[int]]) -> None:
         super().__init__(spec, checkpoint, dtype, len(windows[0]))
         self._hidden = self.embedding()[torch.tensor(windows, device=checkpoint.device)]
-        self._batch, self._cache = _one_window(spec, self._hidden[0])
+        self._hidden *= self.embedding_scale()
         self._observed: dict[Product, _Observed] = {}
         self._layer: Layer
 
@@ -85,7 +93,9 @@ class Calibration(Loader):
 
     def observe(self, index: int) -> None:
         self._observed.clear()
-        self._layer = self.layer(index)
+        self._layer, mixer = self.layer(index), self.spec.layers[index].mixer
+        assert isinstance(mixer, AttentionSpec)
+        self._batch, self._cache = _one_window(mixer, self._hidden[0])
         for window in self._hidden:
             self._run(window.clone())
 
@@ -104,13 +114,12 @@ class Calibration(Loader):
             window.copy_(self._run(window.clone()))
 
     def _run(self, residual: Tensor) -> Tensor:
-        self._layer.attention.add_to(residual, self._batch, self._cache)
-        self._layer.mlp.add_to(residual)
+        self._layer.forward(residual, self._batch, self._cache)
         return residual
 
 
-def _one_window(spec: ModelSpec, hidden: Tensor) -> tuple[Batch, KVCache]:
-    """A step that computes a whole window, and a cache for it. Every window of every layer uses the same two."""
+def _one_window(spec: AttentionSpec, hidden: Tensor) -> tuple[Batch, KVCache]:
+    """A step that computes a whole window, and a cache for it. Every window uses the same two."""
     length, chip = len(hidden), kernel_chip(hidden)
     pages = -(-length // GPU_PAGE_SIZE)
     keys, values = hidden.new_zeros(2, pages, spec.kv_heads, GPU_PAGE_SIZE, spec.head_dim)
@@ -126,7 +135,7 @@ def _one_window(spec: ModelSpec, hidden: Tensor) -> tuple[Batch, KVCache]:
         cache_slots=positions,
         page_updates=np.empty((2, 0), np.int32),
     )
-    planner = tile_planner(chip, spec.heads, spec.kv_heads, hidden.dtype) if chip else None
+    planner = tile_planner(chip, spec.heads, spec.kv_heads, hidden.dtype, spec.head_dim, spec.window) if chip else None
     bucket = Bucket(length, planner, torch.arange(pages, dtype=torch.int32, device=hidden.device)[None])
     bucket.fill(plan)
     return bucket.batch(plan), KVCache(keys, values)

@@ -47,6 +47,9 @@ def quantize_model(
         raise InputError(
             f"{source.model} is already quantised by {spec.quantization.method}. Start from 16-bit weights."
         )
+    if spec.multimodal or any(layer.experts for layer in spec.layers):
+        has = "is multimodal" if spec.multimodal else "has experts"
+        raise InputError(f"{source.model} {has}, and only dense text models are written. --quantization fp8 takes it.")
     format_ = scheme_format(scheme, {product.columns for product in model_products(spec)})
     windows = calibration_windows(calibration_text, folder, spec, calibration_tokens) if calibration_text else []
     checkpoint = SafetensorsCheckpoint(resolve_model(source.model, source.revision), device)

@@ -24,12 +24,16 @@ class Runner:
         self.capacity = capacity
         # Whether a step takes the path with adapters. The two round differently, so a repeatable run keeps to one.
         self.paths = (False,) if not capacity.adapters else (True,) if repeatable else (False, True)
-        shape = (capacity.pages, spec.kv_heads, capacity.page_size, spec.head_dim)
-        self.caches = []
-        for layer in decoder.layers:
-            keys, values = like.new_empty(2, *shape, dtype=capacity.kv_dtype)
-            scales = layer.attention.cache_scales if keys.element_size() == 1 else (1.0, 1.0)
-            self.caches.append(KVCache(keys, values, *scales))
+        self.caches: list[KVCache] = []
+        for layer, mixer in zip(decoder.layers, (each.mixer for each in spec.layers), strict=True):
+            if mixer.cache_source is not None:
+                self.caches.append(self.caches[mixer.cache_source])
+                continue
+            kv_heads, head_dim = mixer.paged[0]
+            shape = len(mixer.paged), capacity.pages, kv_heads, capacity.page_size, head_dim
+            stored = like.new_empty(shape, dtype=capacity.kv_dtype)
+            scales = layer.mixer.cache_scales if stored.element_size() == 1 else (1.0, 1.0)
+            self.caches.append(KVCache(stored[0], stored[-1], *scales))
         pages_per_slot = -(-capacity.max_length // capacity.page_size)
         self.page_table = like.new_zeros(capacity.slots, pages_per_slot, dtype=torch.int32)
         self.last_tokens = like.new_zeros(capacity.slots, dtype=torch.int32)
@@ -40,7 +44,7 @@ class Runner:
         # The torch references take any size, so they get no buckets and no padding.
         self.buckets: list[Bucket] = []
         if chip is not None:
-            planner = replace(tile_planner(chip, spec.heads, spec.kv_heads, like.dtype), repeatable=repeatable)
+            planner = replace(tile_planner(chip, mixer.heads, kv_heads, like.dtype), repeatable=repeatable)
             if capacity.kv_dtype.itemsize == 1:
                 # Widening FP8 makes each block slower, so a part-empty last wave cannot keep memory busy.
                 planner = replace(planner, spare_per_tile=2)
@@ -65,7 +69,8 @@ class Runner:
         if adapted in bucket.graphs:
             bucket.graphs[adapted].replay()
         else:
-            self.decoder.forward(bucket.batch(plan, adapted), self.caches, self.last_tokens, self.residual(bucket))
+            batches = [bucket.batch(plan, adapted)] * len(self.caches)
+            self.decoder.forward(batches, self.caches, self.last_tokens, self.residual(bucket))
 
     @torch.inference_mode()
     def sample(self, plan: SamplePlan) -> PendingResult:

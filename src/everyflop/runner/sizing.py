@@ -9,6 +9,7 @@ from everyflop.core.config import DTYPE_NAMES, EngineConfig
 from everyflop.core.errors import ModelError
 from everyflop.hardware.chip import chip_of
 from everyflop.hardware.device import memory_bytes
+from everyflop.models.parameters import activation_values
 from everyflop.models.spec import ModelSpec
 from everyflop.runner.buckets import MAX_GRAPH_TOKENS
 from everyflop.runner.sampler import SCORE_ROWS
@@ -115,7 +116,7 @@ def _kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dtype) ->
 
 def _working_bytes(spec: ModelSpec, dtype: torch.dtype, slots: int, step_tokens: int) -> int:
     """Activations of the largest step and of the graphs' own pool, and logits with their copies for logprobs."""
-    per_token = (3 * spec.intermediate_size + 2 * spec.qkv_size + 4 * spec.hidden_size) * dtype.itemsize
+    per_token = activation_values(spec) * dtype.itemsize
     logit_rows = 2 * slots + 4 * SCORE_ROWS
     return (step_tokens + min(step_tokens, MAX_GRAPH_TOKENS)) * per_token + logit_rows * spec.vocab_size * 4
 

@@ -8,6 +8,7 @@ import torch
 
 from everyflop.core.step import LogitEdits, SamplePlan, ScoreRequest, Truncation
 from everyflop.kernels.launch import arrival_counters, compiling_ahead
+from everyflop.layers.parts import kind_of
 from everyflop.runner.buckets import MAX_GRAPH_TOKENS
 from everyflop.runner.runner import Runner
 from everyflop.runner.sampler import SCORE_ROWS
@@ -35,11 +36,13 @@ def warm_up(runner: Runner, graphs: bool) -> None:
 def launch_everything(runner: Runner) -> None:
     """Run one layer of each kind on padding at every size, and the sampler in each of its forms."""
     decoder = runner.decoder
-    one_of_each = list({layer.kind: index for index, layer in enumerate(decoder.layers)}.values())
+    one_of_each = list({kind_of(layer): index for index, layer in enumerate(decoder.layers)}.values())
     probe = replace(decoder, layers=tuple(decoder.layers[index] for index in one_of_each))
     caches = [runner.caches[index] for index in one_of_each]
     for bucket, adapted in product(runner.buckets, runner.paths):
-        probe.forward(bucket.batch(adapted=adapted), caches, runner.last_tokens, runner.residual(bucket))
+        probe.forward(
+            [bucket.batch(adapted=adapted)] * len(caches), caches, runner.last_tokens, runner.residual(bucket)
+        )
         if bucket.size <= max(2 * runner.capacity.slots, SCORE_ROWS) and bucket.size <= MAX_GRAPH_TOKENS:
             decoder.logits(runner.residual(bucket))
     runner.hidden.zero_()
@@ -69,8 +72,8 @@ def _capture_graphs(runner: Runner) -> None:
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
-            batch = bucket.batch(adapted=adapted)
-            runner.decoder.forward(batch, runner.caches, runner.last_tokens, runner.residual(bucket))
+            batches = [bucket.batch(adapted=adapted)] * len(runner.caches)
+            runner.decoder.forward(batches, runner.caches, runner.last_tokens, runner.residual(bucket))
         finally:
             graph.capture_end()
         bucket.graphs[adapted] = graph

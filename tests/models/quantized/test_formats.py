@@ -86,7 +86,7 @@ def test_format_decodes_as_the_compressed_tensors_library_does(tmp_path, name):
 def test_only_formats_made_for_block_scaled_inputs_are_marked_for_them(tmp_path):
     def marked(settings, writer):
         save_checkpoint(tmp_path, settings, writer)
-        weight = load(tmp_path).layers[0].attention.qkv.weight
+        weight = load(tmp_path).layers[0].mixer.qkv.weight
         return weight.mxfp8 if isinstance(weight, ScaledWeight) else weight.nvfp4_inputs
 
     plain = {name for name, format_ in PLAIN_FORMATS.items() if marked(*format_)}

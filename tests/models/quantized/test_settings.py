@@ -149,7 +149,7 @@ def test_dummy_weights_are_packed_and_run(tmp_path, settings, scheme):
     result = llm.generate({"prompt_token_ids": [5, 6]}, SamplingParams(max_tokens=3), use_tqdm=False)[0]
     assert len(result.outputs[0].token_ids) == 3
     cost, bits = llm.engine.cost, 8 if scheme in (None, "fp8", "int8") else 4
-    stored_bits = 8 * (cost.weight_bytes - 4 * cost.spec.head_parameters) / cost.spec.layer_parameters
+    stored_bits = 8 * (cost.weight_bytes - 4 * cost.spec.head_parameters) / cost.parameters.dense
     assert bits < stored_bits <= bits + 0.8 and cost.fp8_layers == (bits == 8)
 
 
@@ -157,7 +157,7 @@ def test_fp8_on_load_beats_scaling_each_row_by_its_largest_value_and_leaves_the_
     meant = save_checkpoint(tmp_path, None, stored.unquantized)
     decoder = LLM(tmp_path, quantization="fp8", **SMALL).engine.runner.decoder
     exact = torch.cat([meant[f"{part}_proj"] for part in "qkv"])
-    ours, plain = decoder.layers[0].attention.qkv(torch.eye(stored.HIDDEN)).T, stored.fp8(exact, block=(1, None))[1]
+    ours, plain = decoder.layers[0].mixer.qkv(torch.eye(stored.HIDDEN)).T, stored.fp8(exact, block=(1, None))[1]
     ratios = (ours - exact).norm(dim=1) / (plain - exact).norm(dim=1)
     assert ratios.max() < 1 + 1e-4 and 0.5 < ratios.mean() < 0.95
     assert torch.equal(decoder.head.weight.values, meant["lm_head"])

@@ -4,7 +4,8 @@ import logging
 from dataclasses import replace
 
 from everyflop.core.errors import InputError
-from everyflop.models.products import model_products
+from everyflop.models.parameters import count_parameters
+from everyflop.models.products import model_products, model_routed_products
 from everyflop.models.quantized.formats import SCHEMES, Quantization, scheme_format
 from everyflop.models.spec import ModelSpec
 
@@ -48,15 +49,17 @@ def choose_quantization(name: str | None, spec: ModelSpec, dummy: bool) -> Quant
 
 
 def scheme_quantization(scheme: str, spec: ModelSpec) -> Quantization:
-    format_ = scheme_format(scheme, {product.columns for product in model_products(spec)})
+    products = [*model_products(spec), *(product for _, product in model_routed_products(spec))]
+    format_ = scheme_format(scheme, {product.columns for product in products})
     # Dummy weights stand in for published checkpoints, and those in NVFP4 round their activations too.
     return Quantization("compressed-tensors", (("*", replace(format_, nvfp4_inputs=format_.is_nvfp4)),))
 
 
 def weight_bytes(spec: ModelSpec, quantization: Quantization | None, element_bytes: int) -> int:
-    total = spec.parameters * element_bytes
-    for product in model_products(spec):
+    total = count_parameters(spec).total * element_bytes
+    routed = [(experts.count, product) for experts, product in model_routed_products(spec)]
+    for copies, product in [(1, product) for product in model_products(spec)] + routed:
         for module, rows in product.parts:
             if quantization and (format_ := quantization.format_of(module)):
-                total += format_.loaded_bytes(rows, product.columns) - rows * product.columns * element_bytes
+                total += copies * (format_.loaded_bytes(rows, product.columns) - rows * product.columns * element_bytes)
     return total

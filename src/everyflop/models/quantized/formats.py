@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from everyflop.core.errors import ModelError
+from everyflop.models.names import spellings
 
 Kind = Literal["fp8", "int8", "int4", "fp4"]
 Layout = Literal["compressed-tensors", "modelopt", "fp8", "gptq", "gptq_v2", "awq", "mxfp4"]
@@ -79,11 +80,12 @@ class Quantization:
 
 def matches(pattern: str, module: str) -> bool:
     """`re:` starts a regular expression. Any other pattern is a glob for a run of the name's dotted parts."""
+    names = spellings(module)
     if pattern.startswith("re:"):
-        return re.match(pattern.removeprefix("re:"), module) is not None
+        return any(re.match(pattern.removeprefix("re:"), name) for name in names)
     if "*" not in pattern:
-        return f".{pattern}." in f".{module}."
-    return fnmatchcase(f".{module}.", f"*.{pattern}.*")
+        return any(f".{pattern}." in f".{name}." for name in names)
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)
 
 
 def scheme_format(scheme: str, widths: set[int]) -> Format:

@@ -87,22 +87,22 @@ def scale_values(scale: Tensor) -> Tensor:
     return torch.exp2(scale.float() - EXPONENT_BIAS) if scale.dtype == torch.uint8 else scale.float()
 
 
-def join_rows(parts: Iterable[Tensor], interleave: bool) -> Tensor:
+def join_rows(parts: Iterable[Tensor], interleave: int) -> Tensor:
     """Stack the parts. With `interleave`, the rows of the first half alternate with those of the second."""
     joined = torch.cat(list(parts))
     return joined.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1).contiguous() if interleave else joined
 
 
-def join(parts: Sequence[Matrix], interleave: bool = False) -> Matrix:
+def join(parts: Sequence[Matrix], interleave: int = False) -> Matrix:
     """The parts must share a form. Each row keeps its own scale, so nothing is rounded again."""
     return _combine(parts, lambda tensors: join_rows(tensors, interleave))
 
 
-def fused_weight(parts: Sequence[Matrix], interleave: bool) -> Weight:
+def fused_weight(parts: Sequence[Matrix], interleave: int) -> Weight:
     """One product for matrices that share an input, or one each where they cannot share a form."""
     if all(_same_form(parts[0], part) for part in parts[1:]):
         return join(parts, interleave).weight()
-    return StackedWeight(tuple(part.weight() for part in parts), interleave)
+    return StackedWeight(tuple(part.weight() for part in parts), bool(interleave))
 
 
 def _combine(parts: Sequence[Matrix], combine: Callable[[list[Tensor]], Tensor]) -> Matrix:

@@ -1,0 +1,44 @@
+"""Walks a layer, which is frozen dataclasses and tuples all the way down."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Part = TypeVar("Part")
+Whole = TypeVar("Whole")
+
+
+def find_parts(whole: object, kind: type[Part]) -> Iterator[Part]:
+    if isinstance(whole, kind):
+        yield whole
+    elif is_dataclass(whole) or type(whole) is tuple:
+        for member in whole if isinstance(whole, tuple) else vars(whole).values():
+            yield from find_parts(member, kind)
+
+
+def change_parts(whole: Whole, kind: type[Part], change: Callable[[Part], Part]) -> Whole:
+    """A copy with each part of that kind changed. What holds none is shared, not copied."""
+    changed: Any = whole
+    if isinstance(whole, kind):
+        changed = change(whole)
+    elif next(find_parts(whole, kind), None) is None:
+        pass
+    elif isinstance(whole, tuple):
+        changed = tuple(change_parts(member, kind, change) for member in whole)
+    else:
+        members = {field.name: change_parts(getattr(whole, field.name), kind, change) for field in fields(changed)}
+        changed = replace(changed, **members)
+    return changed
+
+
+def kind_of(value: object) -> Hashable:
+    """Equal for two layers only if they launch the same kernels. Floats are arguments, and names are not compared."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape
+    if is_dataclass(value):
+        return type(value), *(kind_of(getattr(value, field.name)) for field in fields(value) if field.compare)
+    if isinstance(value, tuple):
+        return tuple(map(kind_of, value))
+    return float if isinstance(value, float) else repr(value)

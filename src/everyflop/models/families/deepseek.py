@@ -1,0 +1,81 @@
+"""DeepSeek V2 and V3."""
+
+from dataclasses import replace
+
+from everyflop.models.families.common import layer_count, read_mlp, read_model, read_qwen_experts
+from everyflop.models.fields import Fields
+from everyflop.models.layer_specs import ExpertSpec, LatentSpec, LayerSpec
+from everyflop.models.rope_config import read_rope, rope_fields, yarn_gain
+from everyflop.models.spec import ModelSpec
+
+MAX_LATENT_RANK = 512
+MAX_PART_DIM = 256
+
+
+def deepseek_v2(config: Fields) -> ModelSpec:
+    config.choice("scoring_func", ("softmax",), "softmax")
+    # DeepSeek's own code and transformers disagree on what this does, and no published V2 sets it.
+    config.forbid("norm_topk_prob")
+    experts = replace(_experts(config.with_defaults(n_shared_experts=2)), renormalize=False)
+    if config.choice("topk_method", ("greedy", "group_limited_greedy"), "greedy") != "greedy":
+        experts = _in_groups(config, experts, best=1)
+    return _model(config, experts, dense_layers=0, interleaved=True)
+
+
+def deepseek_v3(config: Fields) -> ModelSpec:
+    config = config.with_defaults(n_shared_experts=1, n_group=8, topk_group=4, routed_scaling_factor=2.5)
+    config.choice("scoring_func", ("sigmoid",), "sigmoid")
+    config.choice("topk_method", ("noaux_tc",), "noaux_tc")
+    experts = replace(_experts(config), scoring="sigmoid", renormalize=config.flag("norm_topk_prob", True))
+    spec = _model(config, _in_groups(config, experts, best=2), 3, config.flag("rope_interleave", True))
+    # The layers that predict further tokens are stored after the model's own.
+    extra = config.count("num_nextn_predict_layers", config.count("num_mtp_layers", 1, least=0), least=0, most=16)
+    return replace(spec, unused_tensors=tuple(f"model.layers.{len(spec.layers) + index}." for index in range(extra)))
+
+
+def _model(config: Fields, experts: ExpertSpec, dense_layers: int, interleaved: bool) -> ModelSpec:
+    config.choice("moe_layer_freq", (1,), 1)
+    config.forbid("mlp_bias")
+    mixer, first = _latent(config, interleaved), config.count("first_k_dense_replace", dense_layers, least=0)
+    layers = [
+        LayerSpec(mixer, read_mlp(config)) if index < first else LayerSpec(mixer, experts=experts)
+        for index in range(layer_count(config))
+    ]
+    return read_model(config, layers)
+
+
+def _experts(config: Fields) -> ExpertSpec:
+    experts = read_qwen_experts(config)
+    shared = experts.width * config.count("n_shared_experts", 0, least=0)
+    return replace(experts, naming="deepseek", scale=config.number("routed_scaling_factor", 1.0), shared_width=shared)
+
+
+def _in_groups(config: Fields, experts: ExpertSpec, best: int) -> ExpertSpec:
+    groups = config.count("n_group")
+    if experts.count % groups or experts.count // groups < best:
+        config.refuse("n_group", f"it must divide the {experts.count} experts into groups of {best} or more")
+    kept = config.count("topk_group", least=-(-experts.active * groups // experts.count), most=groups)
+    return replace(experts, groups=groups, kept_groups=kept, group_best=best)
+
+
+def _latent(config: Fields, interleaved: bool) -> LatentSpec:
+    heads = config.count("num_attention_heads")
+    config.choice("num_key_value_heads", (heads,), heads)
+    plain_dim = config.count("qk_nope_head_dim", 128, most=MAX_PART_DIM)
+    rope = read_rope(config, config.count("qk_rope_head_dim", 64, most=MAX_PART_DIM))
+    if rope.dims != config.count("qk_rope_head_dim", 64):
+        config.refuse("qk_rope_head_dim", "all of it must be rotated")
+    scaling, gain = rope_fields(config), 1.0
+    if rope.kind != "default" and scaling.get("mscale_all_dim"):
+        gain = yarn_gain(rope.factor, scaling.number("mscale_all_dim"))
+    return LatentSpec(
+        rope=rope,
+        heads=heads,
+        query_rank=None if config.values.get("q_lora_rank", 1536) is None else config.count("q_lora_rank", 1536),
+        latent_rank=config.count("kv_lora_rank", 512, most=MAX_LATENT_RANK),
+        plain_dim=plain_dim,
+        value_dim=config.count("v_head_dim", 128, most=MAX_PART_DIM),
+        scale=gain**2 * (plain_dim + rope.dims) ** -0.5,
+        biased=config.flag("attention_bias"),
+        interleaved=interleaved,
+    )

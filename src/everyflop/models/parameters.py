@@ -1,0 +1,54 @@
+"""Counts the values in a model's matrices and activations. Norms and biases are left out. No torch."""
+
+from typing import NamedTuple
+
+from everyflop.models.layer_specs import LatentSpec
+from everyflop.models.products import layer_input_projection, mixer_products, model_products, model_routed_products
+from everyflop.models.spec import ModelSpec
+
+
+class Parameters(NamedTuple):
+    """Every token passes through the `dense` ones, and through `routed_active` of the `routed` ones."""
+
+    dense: int
+    routed: int
+    routed_active: int
+    head: int
+    # In embeddings that are only looked up.
+    tables: int
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.routed + self.head + self.tables
+
+    @property
+    def active_in_layers(self) -> int:
+        """Each costs two operations a token."""
+        return self.dense + self.routed_active
+
+
+def count_parameters(spec: ModelSpec) -> Parameters:
+    layer_inputs = layer_input_projection(spec)
+    routers = sum(layer.experts.count for layer in spec.layers if layer.experts) * spec.hidden_size
+    routed = [(experts, product.rows * product.columns) for experts, product in model_routed_products(spec)]
+    return Parameters(
+        dense=routers + sum(product.rows * product.columns for product in (*model_products(spec), layer_inputs)),
+        routed=sum(experts.count * size for experts, size in routed),
+        routed_active=sum(experts.active * size for experts, size in routed),
+        head=spec.head_parameters,
+        tables=spec.vocab_size * layer_inputs.rows + (0 if spec.tied_head else spec.head_parameters),
+    )
+
+
+def activation_values(spec: ModelSpec) -> int:
+    """A bound on the values that one token holds at once on its way through a layer."""
+    hidden, most = spec.hidden_size, 0
+    for layer in set(spec.layers):
+        mixer = 2 * max(product.rows for product in mixer_products(layer.mixer, hidden, ""))
+        if isinstance(layer.mixer, LatentSpec):
+            mixer += 2 * layer.mixer.heads * layer.mixer.elements_read_per_key
+        feeds = 3 * layer.mlp.width if layer.mlp else 0
+        if experts := layer.experts:
+            feeds += experts.active * (3 * experts.width + 2 * hidden) + 3 * experts.shared_width
+        most = max(most, mixer + feeds)
+    return most + 4 * hidden + 2 * layer_input_projection(spec).rows
