@@ -29,6 +29,11 @@ class Decoder:
     embedding_scale: float = 1.0
     layer_inputs: LayerInputs | None = None
 
+    @property
+    def has_head(self) -> bool:
+        """Of a pipeline's stages, only the last has."""
+        return self.head.weight.rows > 0
+
     def forward(self, batches: Sequence[Batch], caches: Sequence[Any], last_tokens: Tensor, residual: Tensor) -> None:
         """Leave each token's last hidden state, not yet normalised, in `residual`. A batch and a cache a layer."""
         self.embed(batches[0], last_tokens, residual)

@@ -45,8 +45,12 @@ def load_decoder(
     quantization: Quantization | None = None,
 ) -> Decoder:
     """Dummy and 16-bit weights are rounded to `quantization`. A quantised checkpoint follows its spec."""
-    loader = Loader(spec, checkpoint, dtype, max_length, quantization)
-    decoder = loader.decoder()
+    return load_checked(Loader(spec, checkpoint, dtype, max_length, quantization))
+
+
+def load_checked(loader: "Loader") -> Decoder:
+    """Refuse a tensor that was not used, and warn of modules that will be slow."""
+    decoder, spec, checkpoint = loader.decoder(), loader.spec, loader.checkpoint
     # Older checkpoints store the rotary frequencies, which the config already gives.
     unread = [name for name in checkpoint.unread() if not name.endswith("rotary_emb.inv_freq")]
     if unread := [name for name in unread if not name.startswith(spec.unused_tensors)]:

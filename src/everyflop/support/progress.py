@@ -7,11 +7,19 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
+_hidden = False
+
+
+def hide_progress() -> None:
+    """For a process that shares its terminal with one that draws the same bars."""
+    global _hidden
+    _hidden = True
+
 
 @contextmanager
 def progress_bar(label: str, total: int, enabled: bool = True, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield a function that moves the bar on by some count."""
-    if not (enabled and sys.stderr.isatty()):
+    if _hidden or not (enabled and sys.stderr.isatty()):
         yield lambda count: None
         return
     from rich.console import Console

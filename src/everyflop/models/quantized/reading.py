@@ -62,7 +62,8 @@ def read_cache_scales(checkpoint: Checkpoint, attention: str) -> tuple[float, fl
 
 def unpack_nibbles(words: Tensor) -> Tensor:
     """Along the last axis, the lowest nibble first."""
-    octets = words.contiguous().view(torch.uint8)
+    # A last axis of one word counts as contiguous with any stride, and then cannot be viewed as bytes.
+    octets = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     return torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
 
 
