@@ -1,0 +1,60 @@
+"""Reads a step's table of recurrent sequences, whose fields core/step.py defines, on the host and in a kernel."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+FIELDS = tl.constexpr(9)
+FIRST_TOKEN, COUNT, SOURCE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+FIRST_STORE, STORES = tl.constexpr(3), tl.constexpr(3)
+
+
+class Segment(NamedTuple):
+    """Tokens of the step, perhaps none. The state after them goes to `destination`, unless that is -1."""
+
+    start: int
+    end: int
+    destination: int
+
+
+class StateRow(NamedTuple):
+    first: int
+    end: int
+    source: int
+    segments: list[Segment]
+
+
+def read_rows(table: Tensor) -> list[StateRow]:
+    rows = []
+    for first, count, source, *stores in table[table[:, COUNT.value] > 0].tolist():
+        segments, start = [], first
+        for end, destination in zip(stores[::2], stores[1::2], strict=True):
+            if destination >= 0:
+                segments.append(Segment(start, first + end, destination))
+                start = first + end
+        if start < first + count:
+            segments.append(Segment(start, first + count, -1))
+        rows.append(StateRow(first, first + count, source, segments))
+    return rows
+
+
+@triton.jit
+def row_count(table: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return tl.load(table + row * FIELDS + COUNT, mask=row < rows, other=0)
+
+
+@triton.jit
+def open_row(table: tl.tensor, row: tl.tensor) -> tl.tuple:
+    """The first token and the source entry, as int64: either passes 2**31 when multiplied by its stride."""
+    return tl.load(table + row * FIELDS + FIRST_TOKEN).to(tl.int64), tl.load(table + row * FIELDS + SOURCE).to(tl.int64)
+
+
+@triton.jit
+def open_segment(table: tl.tensor, row: tl.tensor, index: tl.tensor, start: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """The end and destination of the segment that begins `start` tokens into the row. Segment STORES is the rest."""
+    store = table + row * FIELDS + FIRST_STORE + 2 * index
+    destination = tl.load(store + 1, mask=index < STORES, other=-1)
+    end = tl.load(store, mask=index < STORES, other=0)
+    return tl.where(destination >= 0, end, tl.where(index < STORES, start, count)), destination.to(tl.int64)
