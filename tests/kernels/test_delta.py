@@ -11,7 +11,8 @@ from everyflop.kernels.convolution import convolve, convolve_reference
 from everyflop.kernels.delta_problem import DeltaHeads, DeltaInputs, DeltaShape, delta_rule_reference
 from everyflop.kernels.delta_rule import delta_rule
 from everyflop.kernels.norm import Norm
-from tests.kernels.devices import DEVICE, HALF, ON_GPU, TOLERANCE, assert_rows_close, ints, randn
+from everyflop.kernels.state_rows import make_rows
+from tests.kernels.devices import DEVICE, HALF, ON_GPU, TOLERANCE, assert_rows_close, randn
 
 SHAPE = DeltaShape(2, 6, 128, 128) if ON_GPU else DeltaShape(1, 2, 32, 24)
 ENTRIES = 12
@@ -33,6 +34,10 @@ STEPS = {"short": SHORT_STEP, "long": LONG_STEP}
 
 def kernel(*values):
     return pytest.param(*values, marks=pytest.mark.kernel)
+
+
+def table(rows):
+    return make_rows(rows, DEVICE)
 
 
 def token_count(rows):
@@ -86,7 +91,7 @@ def test_convolution_continues_each_sequence_from_its_tail(run, step, width):
         return window[1:], silu((window * taps.double().cpu()).sum(0))
 
     expected, expected_tails = run_sequences(rows, tails, advance)
-    assert_rows_close(run(x, taps, tails, ints(rows))[:-3], expected, TOLERANCE[HALF])
+    assert_rows_close(run(x, taps, tails, table(rows))[:-3], expected, TOLERANCE[HALF])
     assert_entries_close(tails, expected_tails, 0)
 
 
@@ -124,7 +129,8 @@ def recurrence(inputs, parameters):
 
 @pytest.mark.parametrize(("run", "dtype"), [kernel(delta_rule, HALF), (delta_rule_reference, torch.float32)])
 @pytest.mark.parametrize(
-    ("step", "rate", "alike"), [("short", 0.1, False), ("long", 0.001, False), ("long", 16, False), ("long", 0.001, True)]
+    ("step", "rate", "alike"),
+    [("short", 0.1, False), ("long", 0.001, False), ("long", 16, False), ("long", 0.001, True)],
 )
 def test_delta_rule_matches_the_recurrence(run, dtype, step, rate, alike):
     torch.manual_seed(0)
@@ -135,7 +141,7 @@ def test_delta_rule_matches_the_recurrence(run, dtype, step, rate, alike):
     # A chunk's products round too, in the kernels to float16. Its 64 writes can nearly cancel, and their errors do not.
     products = TOLERANCE[torch.float16 if run is delta_rule else dtype] * (math.sqrt(64) if alike else step == "long")
     tolerance = TOLERANCE[dtype] + products
-    assert_rows_close(run(inputs, heads, matrices, ints(rows))[:-3], expected, tolerance)
+    assert_rows_close(run(inputs, heads, matrices, table(rows))[:-3], expected, tolerance)
     assert_entries_close(matrices, expected_matrices, tolerance)
 
 
@@ -148,7 +154,7 @@ def test_a_sequence_of_nan_stays_nan_and_spares_those_in_its_chunk(part):
     matrices = entries_for(rows, *SHAPE[1:])
     expected, _ = run_sequences(rows, matrices, recurrence(inputs, heads))
     getattr(inputs, part)[12:24] = math.nan
-    out = delta_rule(inputs, heads, matrices, ints(rows))
+    out = delta_rule(inputs, heads, matrices, table(rows))
     assert out[12:24].isnan().all()
     for others in (slice(0, 12), slice(24, 36)):
         assert_rows_close(out[others], expected[others], TOLERANCE[HALF])
@@ -163,7 +169,7 @@ def test_repeatable_results_are_bitwise_the_same_however_the_sequence_is_cut():
     def run(*cuts):
         tails, matrices, outputs = entries_for([], 3, taps.shape[1], dtype=HALF), entries_for([], *SHAPE[1:]), []
         for start, end in pairwise(cuts):
-            rows = ints([[0, end - start, 0 if start else -1, 0, -1, 0, -1, end - start, 0]])
+            rows = table([[0, end - start, 0 if start else -1, 0, -1, 0, -1, end - start, 0]])
             qkv, gate, controls = (part[start:end].clone() for part in inputs)
             step = DeltaInputs(convolve(qkv, taps, tails, rows), gate, controls)
             outputs.append(delta_rule(step, heads, matrices, rows, repeatable=True))
@@ -183,7 +189,7 @@ def test_many_sequences_in_entries_past_two_to_the_31_elements(count):
     far[-sequences:] = near
 
     def rows(base):
-        return ints([[row * count, count, base + row, 0, -1, 0, -1, count, base + row] for row in range(sequences)])
+        return table([[row * count, count, base + row, 0, -1, 0, -1, count, base + row] for row in range(sequences)])
 
     out = delta_rule(inputs, heads, far, rows(len(far) - sequences))
     assert_rows_close(out[:-3], delta_rule_reference(inputs, heads, near, rows(0))[:-3], TOLERANCE[HALF])

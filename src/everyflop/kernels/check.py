@@ -13,6 +13,7 @@ import torch
 from everyflop.core.errors import InputError
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.check_case import Case, Draw
+from everyflop.kernels.check_delta import delta_cases
 from everyflop.kernels.check_engine import engine_cases
 from everyflop.kernels.check_library import library_cases
 from everyflop.kernels.check_resources import Resources, resources_of
@@ -36,7 +37,7 @@ class Validated(NamedTuple):
 
 def cases_for(chip: Chip, names: tuple[str, ...] = ()) -> list[Case]:
     """The cases whose names begin with one of `names`, or all."""
-    cases = library_cases(chip) + engine_cases(chip)
+    cases = library_cases(chip) + delta_cases() + engine_cases(chip)
     for name in names:
         if not any(case.name.startswith(name) for case in cases):
             known = ", ".join(dict.fromkeys(case.name.split()[0] for case in cases))

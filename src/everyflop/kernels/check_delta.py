@@ -12,6 +12,7 @@ from everyflop.kernels.convolution import convolve, convolve_reference
 from everyflop.kernels.delta_problem import DeltaHeads, DeltaInputs, delta_rule_reference
 from everyflop.kernels.delta_rule import delta_rule
 from everyflop.kernels.norm import Norm
+from everyflop.kernels.state_rows import make_rows
 
 KEY_HEADS, HEADS, SIZE, ENTRIES = 2, 6, 128, 5
 CHANNELS = (2 * KEY_HEADS + HEADS) * SIZE
@@ -22,7 +23,7 @@ CHUNK_ROUNDINGS = 7
 def _rows(draw: Draw, tokens: int) -> Tensor:
     decode, drafts = [0, 1, 0, 0, 1, 1, -1, 1, 0], [1, 3, -1, 1, -1, 2, -1, 3, 2]
     prompt = [4, tokens - 4, 3, 0, -1, tokens // 3, 4, tokens - 4, 3]
-    return draw.integers([decode, drafts, prompt, [0, 0, -1, 0, -1, 0, -1, 0, -1]])
+    return make_rows([decode, drafts, prompt, [0, 0, -1, 0, -1, 0, -1, 0, -1]], draw.device)
 
 
 def _convolution_inputs(tokens: int, draw: Draw) -> tuple[Tensor, ...]:

@@ -116,7 +116,9 @@ def _convolve_rows_kernel(
         while token < tl.minimum(count, limit):
             sums = tl.zeros((BLOCK,), tl.float32)
             for tap in tl.static_range(WIDTH):
-                values = _inputs_at(token - (WIDTH - 1) + tap, inputs, tail_end, inside, source >= 0, X_STRIDE, CHANNELS)
+                values = _inputs_at(
+                    token - (WIDTH - 1) + tap, inputs, tail_end, inside, source >= 0, X_STRIDE, CHANNELS
+                )
                 sums = _add_tap(sums, values, taps + tap * CHANNELS + channels, inside)
             tl.store(out + (first + token) * CHANNELS + channels, sums * tl.sigmoid(sums), mask=inside)
             token += 1

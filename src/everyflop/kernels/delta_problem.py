@@ -82,7 +82,9 @@ def delta_rule_reference(
         if source < 0:
             state = torch.zeros_like(matrices[0])
         else:
-            state = matrices[source] if [part.destination for part in segments] == [source] else matrices[source].clone()
+            state = (
+                matrices[source] if [part.destination for part in segments] == [source] else matrices[source].clone()
+            )
         for start, end, destination in segments:
             advance = _advance_by_tokens if repeatable or end - start <= 2 else _advance_by_chunks
             advance(state, out[start:end], *(part[start:end] for part in tokens))

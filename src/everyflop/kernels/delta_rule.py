@@ -54,8 +54,8 @@ def _delta_tokens_kernel(
     key_dims, value_dims = tl.arange(0, K_BLOCK), tl.arange(0, V_BLOCK)
     in_key, in_value = key_dims < K, value_dims < V
     key_start, value_columns = head // (HEADS // KEY_HEADS) * K, head * V + value_dims
-    matrices += head * (K * V)
-    cells = key_dims[:, None] * V + value_dims[None, :]
+    matrices += head * (K * V) + value_dims[None, :]
+    cells = key_dims[:, None] * V
     in_matrix = in_key[:, None] & in_value[None, :]
     rate, step_bias = tl.load(rates + head), tl.load(step_biases + head)
     weight = tl.load(norm_weight + value_dims, mask=in_value, other=0.0)

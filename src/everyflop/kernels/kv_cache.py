@@ -1,4 +1,4 @@
-"""One layer's paged keys and values."""
+"""One layer's paged keys and values, or its recurrent state."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,16 @@ class KVCache(NamedTuple):
     values: Tensor
     key_scale: float = 1.0
     value_scale: float = 1.0
+
+
+class StateCache(NamedTuple):
+    """`tails` is [entries, width - 1, channels], and `matrices` float32 [entries, heads, key size, value size].
+
+    Each entry is contiguous, and there may be gaps between them.
+    """
+
+    tails: Tensor
+    matrices: Tensor
 
 
 def to_cache_type(x: Tensor, scale: float, dtype: torch.dtype) -> Tensor:

@@ -2,13 +2,16 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-FIELDS = tl.constexpr(9)
-FIRST_TOKEN, COUNT, SOURCE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-FIRST_STORE, STORES = tl.constexpr(3), tl.constexpr(3)
+from everyflop.core import step
+
+FIELDS, STORES = tl.constexpr(step.STATE_FIELDS), tl.constexpr(step.MAX_STATE_STORES)
+FIRST_TOKEN, COUNT = tl.constexpr(step.STATE_FIRST_TOKEN), tl.constexpr(step.STATE_COUNT)
+SOURCE, FIRST_STORE = tl.constexpr(step.STATE_SOURCE), tl.constexpr(step.STATE_STORES)
 
 
 class Segment(NamedTuple):
@@ -26,9 +29,17 @@ class StateRow(NamedTuple):
     segments: list[Segment]
 
 
+def make_rows(rows: list[list[int]], device: torch.device) -> Tensor:
+    """The table of `rows`, which lack only the unused fields at their ends."""
+    padded = [row + [0] * (step.STATE_FIELDS - len(row)) for row in rows]
+    return torch.tensor(padded, dtype=torch.int32, device=device)
+
+
 def read_rows(table: Tensor) -> list[StateRow]:
     rows = []
-    for first, count, source, *stores in table[table[:, COUNT.value] > 0].tolist():
+    for first, count, source, *stores in table[
+        table[:, step.STATE_COUNT] > 0, : step.STATE_STORES + 2 * step.MAX_STATE_STORES
+    ].tolist():
         segments, start = [], first
         for end, destination in zip(stores[::2], stores[1::2], strict=True):
             if destination >= 0:

@@ -18,6 +18,7 @@ from everyflop.layers.mlp import GatedMlp
 from everyflop.layers.weights import DenseWeight, StackedWeight, Weight
 from everyflop.models.checkpoint import Checkpoint, DummyCheckpoint
 from everyflop.models.decoder import Decoder
+from everyflop.models.delta import load_delta
 from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, LatentSpec, MixerSpec, MlpSpec, RopeSpec
 from everyflop.models.products import (
     Product,
@@ -136,7 +137,7 @@ class Loader:
             raise ModelError("Latent attention is not supported.")
 
         if isinstance(spec, DeltaSpec):
-            raise ModelError("Gated DeltaNet is not supported.")
+            return load_delta(self, layer_name, spec, norm)
 
         return self.attention(layer_name, spec, norm)
 

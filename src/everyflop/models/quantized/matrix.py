@@ -99,10 +99,16 @@ def join(parts: Sequence[Matrix], interleave: int = False) -> Matrix:
 
 
 def fused_weight(parts: Sequence[Matrix], interleave: int) -> Weight:
-    """One product for matrices that share an input, or one each where they cannot share a form."""
+    """One product for matrices that share an input, or one for each run of them where they cannot share a form."""
     if all(_same_form(parts[0], part) for part in parts[1:]):
         return join(parts, interleave).weight()
-    return StackedWeight(tuple(part.weight() for part in parts), bool(interleave))
+    runs = [[parts[0]]]
+    for part in parts[1:]:
+        if _same_form(runs[-1][0], part) and not interleave:
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return StackedWeight(tuple(join(run).weight() for run in runs), bool(interleave))
 
 
 def _combine(parts: Sequence[Matrix], combine: Callable[[list[Tensor]], Tensor]) -> Matrix:
