@@ -22,11 +22,12 @@ TOKENS = 2000
 ALLOWED_FACTOR = 1.5
 
 
-def save_wide_model(config_folder, folder):
-    config = transformers.AutoConfig.from_pretrained(config_folder, num_hidden_layers=4)
+def save_wide_model(config_folder, folder, **changes):
+    config = transformers.AutoConfig.from_pretrained(config_folder, num_hidden_layers=4, **changes)
     torch.manual_seed(0)
     with torch.device("cuda"):
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="1GB")
 
 
 def oracle_logprobs(model, texts):
@@ -71,10 +72,14 @@ def decode_logprobs(llm, texts):
 
 
 def measure(folder, token_ids):
-    llm = LLM(folder, dtype="bfloat16", max_model_len=2048, gpu_memory_utilization=0.2, max_num_seqs=128)
-    assert llm.engine.info.cuda_graphs
+    llm = LLM(folder, dtype="bfloat16", max_model_len=2048, num_gpu_blocks_override=256, max_num_seqs=128)
     load = transformers.AutoModelForCausalLM.from_pretrained
     exact, bar = (load(folder, dtype=dtype).cuda() for dtype in (torch.float32, torch.bfloat16))
+    return llm, compare_paths(llm, exact, bar, token_ids)
+
+
+def compare_paths(llm, exact, bar, token_ids):
+    assert llm.engine.info.cuda_graphs
     rows = []
     for path, batch in [("prefill", 1), ("prefill", 8), ("decode", 1), ("decode", 8), ("decode", 100)]:
         texts = torch.tensor(token_ids[:TOKENS]).view(batch, -1).tolist()
@@ -84,7 +89,7 @@ def measure(folder, token_ids):
         rows.append(
             {"path": path, "batch": batch, "error": error, "bf16_error": bar_error, "factor": error / bar_error}
         )
-    return llm, rows
+    return rows
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import json
 import sys
 import tempfile
 import time
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -23,14 +25,16 @@ TOPICS = ["a lighthouse keeper", "the first day of spring", "a lost letter", "le
 REAL_MODEL, WIKITEXT, CONFIG_FOLDER = sys.argv[1:4]
 
 
-def compare(base, other, rounds=2):
-    """Each is a call that returns results. The first round warms up."""
-    rates = []
-    for call in (base, other) * (1 + rounds):
+def compare(base, other, rounds=2, parts=1):
+    """Each is a call that takes a part's number and returns results. They take turns, and a first round warms up."""
+    tokens, seconds = np.zeros(2), np.zeros(2)
+    for round_, part, side in product(range(1 + rounds), range(parts), range(2)):
         start = time.perf_counter()
-        tokens = sum(len(result.outputs[0].token_ids) for result in call())
-        rates.append(tokens / (time.perf_counter() - start))
-    base_rate, rate = (float(np.mean(rates[first::2])) for first in (2, 3))
+        results = (base, other)[side](part)
+        if round_:
+            seconds[side] += time.perf_counter() - start
+            tokens[side] += sum(len(result.outputs[0].token_ids) for result in results)
+    base_rate, rate = (tokens / seconds).tolist()
     return {"base_tokens_per_second": base_rate, "tokens_per_second": rate, "ratio": rate / base_rate}
 
 
@@ -40,22 +44,22 @@ def ngram():
     stories = [f"Write a story about {topic}." for topic in TOPICS]
     sampled = [SamplingParams(temperature=0.8, seed=seed, max_tokens=256) for seed in range(128)]
     workloads = {
-        "copy_and_edit": (edits, [SamplingParams(temperature=0, max_tokens=300)] * len(edits), 1),
-        "free_writing": (stories, sampled[: len(stories)], 1),
-        "free_writing_128_concurrent": ((stories * 26)[:128], sampled, 128),
+        "copy_and_edit": (edits, [SamplingParams(temperature=0, max_tokens=300)] * len(edits), 1, 1),
+        "free_writing": (stories, sampled[: len(stories)], 1, 4),
+        "free_writing_128_concurrent": ((stories * 26)[:128], sampled, 128, 8),
     }
     plain, drafting = (LLM(REAL_MODEL, gpu_memory_utilization=0.2, speculative_config=each) for each in (None, NGRAM))
     rows = {}
-    for name, (prompts, params, batch) in workloads.items():
+    for name, (prompts, params, batch, rounds) in workloads.items():
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
 
-        def answer(llm, chats=chats, params=params, batch=batch):
+        def answer(llm, part, chats=chats, params=params, batch=batch):
             llm.reset_prefix_cache()
-            batches = [slice(start, start + batch) for start in range(0, len(chats), batch)]
-            return [result for each in batches for result in llm.chat(chats[each], params[each])]
+            own = slice(part * batch, (part + 1) * batch)
+            return llm.chat(chats[own], params[own])
 
         before = drafting.engine.stats()
-        rows[name] = compare(lambda: answer(plain), lambda: answer(drafting), 2 if batch == 1 else 5)
+        rows[name] = compare(partial(answer, plain), partial(answer, drafting), rounds, len(chats) // batch)
         after = drafting.engine.stats()
         rows[name] |= {key: getattr(after, key) - getattr(before, key) for key in ("draft_tokens", "accepted_tokens")}
     return rows
@@ -81,7 +85,7 @@ def verify():
         speculator.propose, speculator._matches = lambda: drafts, {0: 0}
         return run(llm, 1, 8, 128)
 
-    row = compare(lambda: decode({}), lambda: decode({0: np.arange(4, dtype=np.int32)}))
+    row = compare(lambda _: decode({}), lambda _: decode({0: np.arange(4, dtype=np.int32)}))
     assert llm.engine.stats().accepted_tokens == 0 < llm.engine.stats().draft_tokens
     return {"verify_4_drafts": row | {"step_time_ratio": 1 / row["ratio"]}}
 
@@ -92,21 +96,21 @@ def adapters():
         requests = []
         for index in range(8):
             tensors = {}
-            for product in model_products(llm.engine.cost.spec):
-                for module, rows in product.parts:
-                    for side, shape in (("A", (16, product.columns)), ("B", (rows, 16))):
+            for parts, columns, *_ in model_products(llm.engine.cost.spec):
+                for module, rows in parts:
+                    for side, shape in (("A", (16, columns)), ("B", (rows, 16))):
                         tensors[f"{module}.lora_{side}.weight"] = torch.randn(shape, device="cuda").bfloat16() * 0.02
             (folder := Path(scratch, str(index))).mkdir()
             save_file(tensors, folder / "adapter_model.safetensors")
             write_json(folder / "adapter_config.json", {"peft_type": "LORA", "r": 16, "lora_alpha": 16})
             requests.append(LoRARequest(str(index), index + 1, str(folder)))
-        row = compare(lambda: run(llm, 64, 128, 128), lambda: run(llm, 64, 128, 128, lora_request=requests * 8), 1)
+        row = compare(lambda _: run(llm, 64, 128, 128), lambda _: run(llm, 64, 128, 128, lora_request=requests * 8), 1)
     return {"8_adapters_64_concurrent": row}
 
 
 def deterministic():
     default, repeatable = (dummy_llm(max_num_seqs=128, deterministic=each) for each in (False, True))
-    row = compare(lambda: run(default, 128, 12, 256), lambda: run(repeatable, 128, 12, 256), 1)
+    row = compare(lambda _: run(default, 128, 12, 256), lambda _: run(repeatable, 128, 12, 256), 1)
     return {"deterministic_128_concurrent": row}
 
 

@@ -4,8 +4,8 @@ import torch
 import transformers
 
 
-def load_oracle(folder, adapter=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def load_oracle(folder, adapter=None, dtype=torch.float32):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     if adapter is not None:
         import peft
 
@@ -15,7 +15,7 @@ def load_oracle(folder, adapter=None):
 
 @torch.no_grad()
 def all_logprobs(model, token_ids):
-    return model(torch.tensor([token_ids])).logits[0].log_softmax(-1)
+    return model(torch.tensor([token_ids])).logits[0].float().log_softmax(-1)
 
 
 def greedy(model, prompt, count):

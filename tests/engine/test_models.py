@@ -40,22 +40,6 @@ MODELS = {
         {"original_max_position_embeddings": 40, **rope("longrope", partial_rotary_factor=0.75, **FACTORS)},
     ),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
-    "gemma3": ("gemma3_text", {}),
-    "gemma4": (
-        "gemma4_text",
-        {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 9.0},
-    ),
-    "gemma4e": (
-        "gemma4_text",
-        {
-            "hidden_size_per_layer_input": 16,
-            "vocab_size_per_layer_input": 320,
-            "num_hidden_layers": 4,
-            "layer_types": ["sliding_attention", "full_attention"] * 2,
-            "num_kv_shared_layers": 2,
-            "use_double_wide_mlp": True,
-        },
-    ),
 }
 
 

@@ -34,6 +34,7 @@ COMMANDS = {
     "chat": Command("Chat with a model in the terminal.", "chat"),
     "serve": Command("Serve a model to OpenAI and Anthropic clients.", "serve"),
     "doctor": Command("Say what the device is, which kernels it gets, and what is missing.", "doctor"),
+    "models": Command("List the model families, and what each supports.", "models"),
     "quantize": Command("Write a quantised copy of a model.", "quantize"),
     "perplexity": Command("Measure a model's quality on a text, or what quantising cost.", "perplexity"),
     "bench": Command("Measure engines, servers, kernels and links.", BENCH_COMMANDS),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from everyflop.hardware.chip import Chip
 from everyflop.kernels import block_scaled
+from everyflop.kernels.activation import gate_heads, gate_heads_reference
 from everyflop.kernels.check_case import ATTENTION_ROUNDINGS, FP8_SUMS, ROUNDING, Case, Draw
 from everyflop.kernels.embedding import embed, embed_reference
 from everyflop.kernels.epilogue import Epilogue
@@ -16,7 +17,7 @@ from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.linear import dense_linear, dense_linear_reference, packed_linear, scaled_linear
 from everyflop.kernels.logit_edits import edit_logits, edit_logits_reference, mask_logits, mask_logits_reference
 from everyflop.kernels.lora import TILE_TOKENS, AdapterBank, add_adapters, add_adapters_reference
-from everyflop.kernels.norm import Norm
+from everyflop.kernels.norm import Norm, add_norm, add_norm_reference
 from everyflop.kernels.packing import pack, unpack_reference
 from everyflop.kernels.paged_batch import paged_batch, paged_batch_reference
 from everyflop.kernels.rope import rope_append, rope_append_reference
@@ -118,6 +119,14 @@ def _rope_results(append: Callable[..., Tensor], qkv: Tensor, cache: KVCache, *r
     return append(qkv, cache, *rest), cache.keys, cache.values
 
 
+def _add_norm_inputs(draw: Draw) -> tuple[Any, ...]:
+    return draw.normal(3, 5376), draw.normal(3, 5376), Norm(draw.normal(5376, dtype=FP32), 1e-6), 0.5
+
+
+def _gate_inputs(draw: Draw) -> tuple[Tensor, ...]:
+    return draw.normal(3, 6, 256), draw.normal(3, 14 * 256)
+
+
 def _embedding_inputs(draw: Draw) -> tuple[Tensor, ...]:
     return draw.integers([3, -2, 0]), draw.integers([1, 7]), draw.normal(8, HIDDEN), draw.normal(3, HIDDEN)
 
@@ -183,8 +192,12 @@ def _cases() -> Iterator[Case]:
 
     run, reference = (partial(_rope_results, append) for append in (rope_append, rope_append_reference))
     yield Case("rope_append", _rope_inputs, run, reference, LAYER_TOLERANCE)
-    add, add_reference = _in_place(0, add_adapters, add_adapters_reference)
-    yield Case("add_adapters", _adapter_inputs, add, add_reference, LAYER_TOLERANCE)
+    for name, inputs, (run_in_place, reference_in_place) in (
+        ("add_adapters", _adapter_inputs, _in_place(0, add_adapters, add_adapters_reference)),
+        ("add_norm", _add_norm_inputs, _in_place(0, add_norm, add_norm_reference)),
+        ("gate_heads", _gate_inputs, _in_place(0, gate_heads, gate_heads_reference)),
+    ):
+        yield Case(name, inputs, run_in_place, reference_in_place, LAYER_TOLERANCE)
     yield Case("sample", _sample_inputs, _sample, sample_reference, 0.0)
     yield Case("truncation_floors", _truncation_inputs, truncation_floors, truncation_floors_reference, 0.0)
     for name, inputs, (run_in_place, reference_in_place) in (

@@ -1,0 +1,192 @@
+"""Each family against transformers: past the window's length, chunked, batched, cached and preempted."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from everyflop import EveryflopError
+from everyflop.cli.models import app
+from everyflop.models.config import read_spec, spec_from_config
+from everyflop.models.families import FAMILIES, MULTIMODAL
+from everyflop.models.fields import Fields
+from everyflop.models.parameters import count_parameters
+from tests.engine.common import exactly, open_llm, random_ids, run
+from tests.oracle import all_logprobs, load_oracle
+from tests.tiny import save_random_model, save_tiny_model, tiny_settings
+
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+    "mscale": 0.7,
+    "mscale_all_dim": 1.0,
+}
+LINEAR_WHERE_FULL = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0},
+    "sliding_attention": {"rope_type": "default"},
+}
+MODELS = {
+    "mixtral": ("mixtral", {"sliding_window": 20}),
+    "qwen3_moe": ("qwen3_moe", {"mlp_only_layers": [0], "num_hidden_layers": 3}),
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 1.5}),
+    "deepseek_v2": ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}),
+    "deepseek_v3": ("deepseek_v3", {"rope_parameters": YARN}),
+    "gemma3": ("gemma3_text", {"rope_parameters": LINEAR_WHERE_FULL, "tie_word_embeddings": True}),
+    "gemma4": (
+        "gemma4_text",
+        {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 9.0},
+    ),
+    "gemma4_experts": (
+        "gemma4_text",
+        {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
+    ),
+    "gemma4_shared_cache": (
+        "gemma4_text",
+        {
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": 320,
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        },
+    ),
+    "qwen3_5": ("qwen3_5_text", {}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}),
+}
+TOP = 5
+
+
+def crowded_run(folder, dtype):
+    """Sampled answers to prompts that share a start, in a pool too small for them, then a second turn."""
+    llm = open_llm(folder, dtype=dtype, max_num_batched_tokens=32, max_model_len=160, num_gpu_blocks_override=26)
+    prompts = [
+        random_ids(shared) + random_ids(own, own) for shared, own in [(0, 1), (0, 9), (40, 5), (40, 30), (40, 2)]
+    ]
+    results = run(llm, prompts, [exactly(70, temperature=1.0, seed=seed, logprobs=TOP) for seed in range(5)])
+    assert llm.engine.stats().preemptions > 0
+    (turn,) = run(llm, [random_ids(50, 50)], exactly(20, logprobs=TOP))
+    (next_turn,) = run(llm, [turn.prompt_token_ids + turn.outputs[0].token_ids + [7]], exactly(10, logprobs=TOP))
+    assert next_turn.num_cached_tokens == 64
+    return llm, [*results, turn, next_turn]
+
+
+def errors(results, exact, other=None):
+    """In the likeliest tokens' logprobs at each position: ours, or those of the `other` model."""
+    found = []
+    for result in results:
+        output, first = result.outputs[0], len(result.prompt_token_ids) - 1
+        tokens = result.prompt_token_ids + output.token_ids[:-1]
+        ids = torch.tensor([list(table)[:TOP] for table in output.logprobs])
+        values = torch.tensor([[entry.logprob for entry in table.values()][:TOP] for table in output.logprobs])
+        if other is not None:
+            values = all_logprobs(other, tokens)[first:].gather(1, ids)
+        found.append(values - all_logprobs(exact, tokens)[first:].gather(1, ids))
+    return torch.cat(found).abs()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_logprobs_equal_transformers(name, tmp_path):
+    folder = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
+    _, results = crowded_run(folder, "float32")
+    assert errors(results, load_oracle(folder)).max() < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_bfloat16_logprobs_are_about_as_close_as_transformers_own(name, tmp_path):
+    folder = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
+    llm, results = crowded_run(folder, "bfloat16")
+    exact = load_oracle(folder)
+    ours, theirs = errors(results, exact), errors(results, exact, load_oracle(folder, dtype=torch.bfloat16))
+    print(f"{name}: {ours.mean():.4f} against {theirs.mean():.4f}")
+    assert llm.engine.info.cuda_graphs
+    assert ours.mean() <= 1.5 * theirs.mean()
+
+
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+TOWERS = {
+    "mistral3": VISION | {"model_type": "pixtral"},
+    "qwen2_vl": {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2},
+    "qwen2_5_vl": QWEN_VISION,
+    "qwen3_vl": QWEN_VISION | {"deepstack_visual_indexes": []},
+    "qwen3_5": QWEN_VISION,
+    "qwen3_5_moe": QWEN_VISION,
+    "gemma3": VISION,
+    "gemma4": VISION | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
+}
+
+
+@pytest.mark.parametrize("kind", MULTIMODAL)
+def test_multimodal_checkpoint_runs_its_text_model(kind, tmp_path):
+    text = tiny_settings(MULTIMODAL[kind].family)
+    if kind.endswith("_vl"):
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    if kind == "mistral3":
+        text["model_type"] = "mistral"
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=TOWERS[kind])
+    model_class = transformers.AutoModelForImageTextToText
+    folder = save_random_model(tmp_path, model_class, config)
+    results = run(open_llm(folder), [random_ids(40)], exactly(4, logprobs=TOP))
+    assert errors(results, model_class.from_pretrained(folder, dtype=torch.float32).eval()).max() < 1e-3
+
+
+def test_published_configs_give_the_parameters_that_transformers_counts_or_a_refusal(data_dir, tmp_path):
+    paths = [path for path in sorted((data_dir / "hf_configs").glob("*.json")) if "hf_quant_config" not in path.name]
+    assert len(paths) > 10
+    for path in paths:
+        shutil.copyfile(path, tmp_path / "config.json")
+        if path.stem == "Genz-70b-GPTQ":
+            with pytest.raises(EveryflopError, match="bits is 3"):
+                read_spec(tmp_path)
+            continue
+        spec, config = read_spec(tmp_path), transformers.AutoConfig.from_pretrained(tmp_path)
+        with torch.device("meta"):
+            model = transformers.AutoModel.from_config(config.get_text_config())
+        sizes = (weight.numel() for name, weight in model.named_parameters() if weight.ndim > 1 and "bias" not in name)
+        assert count_parameters(spec).total == sum(sizes) + (0 if spec.tied_head else spec.head_parameters), path.name
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"2": {"sliding_window": 4}}}, "per_layer_config.2.sliding_window"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("qwen3_moe", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ("qwen3_5_text", {"layer_types": ["mamba"] * 3}, "layer_types"),
+        ("deepseek_v3", {"n_group": 3}, "n_group"),
+        ("deepseek_v3", {"scoring_func": "tanh"}, "scoring_func"),
+    ],
+)
+def test_setting_that_cannot_be_honoured_is_refused_by_name(family, changes, named):
+    with pytest.raises(EveryflopError, match=named):
+        spec_from_config(Fields(tiny_settings(family, model_type=family, **changes)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_value_of_any_field_gives_a_traceback(family):
+    settings = transformers.AutoConfig.for_model(family, **tiny_settings(family)).to_dict()
+    assert spec_from_config(Fields(settings)).family == family
+    for name in settings:
+        for odd in (None, "", "x", -1, 0, 1, 3, 1.5, 2**70, True, [], [None], [[], {}, 1], {}, {"a": 1}):
+            try:
+                spec = spec_from_config(Fields(settings | {name: odd}))
+            except EveryflopError as refusal:
+                assert str(refusal).startswith("config.json: ")
+            else:
+                assert count_parameters(spec).total > 0
+
+
+def test_models_command_lists_names_that_transformers_knows():
+    rows = json.loads(CliRunner().invoke(app, ["--json"]).output)
+    names = {name for row in rows for name in (row["model_type"], *row["multimodal_types"])}
+    assert {"gpt_oss", "gemma3", "qwen3_5"} < names <= set(transformers.CONFIG_MAPPING)
+    assert all(hasattr(transformers, entry.architecture) for entry in (*FAMILIES.values(), *MULTIMODAL.values()))
+    assert "latent attention" in CliRunner().invoke(app, []).output
