@@ -105,6 +105,7 @@ def delta_tokens(
     out: Tensor,
     longest: int,
     warps: int | None = None,
+    registers: int | None = None,
 ) -> None:
     """Does the sequences of at most `longest` tokens. A block keeps a head's whole matrix in its registers."""
     shape = shape_of(inputs, matrices)
@@ -116,7 +117,8 @@ def delta_tokens(
         *(matrices, matrices.stride(0), state_rows, len(state_rows), longest),
         *(inputs.gate.stride(0), inputs.controls.stride(0), *shape, key_block, value_block),
         PDL=chip.has_dependent_launch,
-        num_warps=warps or min(max(key_block * value_block // 2048, 1), 16),
+        num_warps=warps or min(max(key_block * value_block // 4096, 1), 16),
+        maxnreg=registers,
     )
 
 
