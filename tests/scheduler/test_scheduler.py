@@ -1,125 +1,156 @@
-"""Drives the scheduler with a pretend model that reads its whole context back through the page table."""
-
+import itertools
 import random
-import zlib
 
 import numpy as np
 import pytest
 
-from everyflop.core.request import EngineInfo, Request, StepOutput
+from everyflop.core.groups import LayerGroups
+from everyflop.core.request import Request
 from everyflop.core.sampling import SamplingParams
-from everyflop.core.step import StepResult
-from everyflop.engine.commit import Committer
-from everyflop.engine.sampling import SamplingState
-from everyflop.scheduler.scheduler import Limits, Scheduler
+from everyflop.scheduler.scheduler import Limits
+from tests.scheduler.simulation import VOCABULARY, Simulation, solo_run
 
-VOCABULARY, END = 23, 0
+_ids = itertools.count()
 
 
-def next_token(context, adapter):
-    return zlib.crc32(repr((context, adapter)).encode()) % VOCABULARY
+def text(length, seed=0):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
 
 
-def solo_run(request, max_length):
-    tokens = list(request.prompt_token_ids)
-    while len(tokens) < min(max_length, len(request.prompt_token_ids) + request.params.max_tokens):
-        tokens.append(next_token(tokens, request.adapter))
-        if tokens[-1] == END and not request.params.ignore_eos:
-            break
-    return tokens[len(request.prompt_token_ids) :]
+def request(prompt, max_tokens=1):
+    return Request(next(_ids), prompt, SamplingParams(max_tokens=max_tokens, ignore_eos=True))
 
 
-class Device:
-    """Knows only what plans have told it. A wrong, stale or shared page changes every later token."""
+class Mirror:
+    """Rebuilds what can be found from a listener's events, as a router does."""
 
-    def __init__(self, limits):
-        self.page_size, self.memory, self.last, self.adapters = limits.page_size, {}, {}, {-1: None}
-        self.pages = np.full((limits.slots, -(-limits.max_length // limits.page_size)), -1)
+    def __init__(self, page_size):
+        self.page_size, self.keys, self.contents = page_size, set(), {}
 
-    def forward(self, plan):
-        self.pages.reshape(-1)[plan.page_updates[0]] = plan.page_updates[1]
-        slots = [-1] * len(plan.slots) if plan.adapter_slots is None else plan.adapter_slots
-        adapters = [self.adapters[slot] for slot in np.repeat(slots, plan.counts)]
-        assert len(set(plan.cache_slots)) == len(plan.cache_slots)
-        for token, place, adapter in zip(plan.token_ids.tolist(), plan.cache_slots, adapters, strict=True):
-            self.memory[place] = self.last[-1 - token] if token < 0 else token, adapter
-        self.rows = list(zip(np.repeat(plan.slots, plan.counts), plan.rotation_rows, strict=True))
+    def stored(self, keys, parent_key, token_ids, request):
+        assert not self.keys & set(keys) and len(token_ids) == len(keys) * self.page_size
+        self.keys.update(keys)
+        context = self.contents[parent_key] if parent_key else (request.adapter,)
+        for index, key in enumerate(keys):
+            context += tuple(token_ids[index * self.page_size : (index + 1) * self.page_size])
+            assert self.contents.setdefault(key, context) == context
+        assert context[1:][: len(request.prompt_token_ids)] == tuple(request.prompt_token_ids[: len(context) - 1])
 
-    def sample(self, plan):
-        tokens = []
-        for slot, position in (self.rows[row] for row in plan.token_rows):
-            places = np.arange(position + 1)
-            stored = self.pages[slot, places // self.page_size] * self.page_size + places % self.page_size
-            context, adapters = zip(*(self.memory[place] for place in stored), strict=True)
-            (adapter,) = set(adapters)
-            tokens.append(next_token(list(context), adapter))
-            self.last[slot] = tokens[-1]
-        return StepResult(np.array(tokens, np.int32), None, [])
+    def removed(self, keys):
+        assert self.keys >= set(keys)
+        self.keys.difference_update(keys)
+
+    def cleared(self):
+        self.keys.clear()
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_arrivals_aborts_drafts_and_preemption_change_no_output_and_leak_nothing(seed):
-    rng = random.Random(seed)
-    page_size, max_length = rng.choice([1, 4, 8]), 48
-    slots, budget, pages = rng.choice([1, 3, 8]), rng.choice([8, 20, 100]), rng.choice([1, 1, 2, 6]) * 48 // page_size
-    limits = Limits(slots, budget, max_length, pages, page_size, rng.random() < 0.8, adapters=2)
-    scheduler, device = Scheduler(limits), Device(limits)
-    info = EngineInfo("", "", "", VOCABULARY, max_length, slots, page_size, pages, (END,), False)
-    sampling = SamplingState(scheduler.table, info, 0, None)
-    committer = Committer(scheduler.table, sampling, VOCABULARY, (END,))
+def random_limits(rng, kind):
+    page_size, max_length, slots, budget = rng.choice([1, 4, 8]), 48, rng.choice([1, 3, 8]), rng.choice([8, 20, 100])
+    groups = LayerGroups()
+    if "window" in kind:
+        groups = LayerGroups(rng.choice([0, 1, 1]), rng.choice([1, 3]), rng.choice([2, 5, 8, 9, 17]))
+    pages = rng.choice([1, 1, 2, 6]) * groups.most_pages(max_length, budget, page_size)
+    caching = rng.random() < 0.8
+    states = slots + rng.choice([int(caching), 3, 40]) if "state" in kind else 0
+    return Limits(slots, budget, max_length, pages, page_size, caching, adapters=2, groups=groups, states=states)
+
+
+def run_random_traffic(kind, seed):
+    rng = random.Random(f"{kind}{seed}")
+    limits = random_limits(rng, kind)
+    simulation, mirror = Simulation(limits), Mirror(limits.page_size)
+    scheduler = simulation.scheduler
+    scheduler.memory.listener = mirror
 
     stems = [rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
-    arrivals = []
-    for index in range(25):
+    arrivals, expected, aborted = [], {}, set()
+    for index in range(20):
         params = SamplingParams(max_tokens=rng.randint(1, 40), ignore_eos=rng.random() < 0.6)
-        prompt = rng.choice(stems)[: rng.randint(0, 30)] + rng.choices(range(VOCABULARY), k=rng.randint(1, 3))
-        arrivals.append(Request(index, prompt, params, adapter=rng.choice([None, None, None, "a", "b", "c"])))
-    expected = {request.id: solo_run(request, max_length) for request in arrivals}
-    written, finished, aborted, in_flight = {key: [] for key in expected}, set(), set(), []
-
-    def collect():
-        while in_flight:
-            committer.commit(*in_flight.pop(), output := StepOutput())
-            for key, token in zip(output.request_ids, output.token_ids, strict=True):
-                assert key not in finished | aborted
-                written[key].append(token)
-            for key in output.finished:
-                scheduler.remove(key)
-                finished.add(key)
+        prompt = rng.choice(stems)[: rng.randint(0, 40)] + rng.choices(range(VOCABULARY), k=rng.randint(1, 3))
+        arrivals.append(Request(index, prompt, params, adapter=rng.choice([None, None, None, None, "a", "b", "c"])))
+        expected[index] = solo_run(arrivals[-1], limits.max_length)
+        # Later prompts continue earlier answers, as in a chat.
+        stems.append(prompt + expected[index])
 
     def guess(slot):
         key = scheduler.table.sequences[slot].request.id
-        ahead = expected[key][len(written[key]) :][:4]
+        ahead = expected[key][len(simulation.written[key]) :][:4]
         return np.array([token if rng.random() < 0.8 else 1 for token in ahead], np.int32)
 
+    drafting = rng.choice([0.2, 0.8])
     for _ in range(5000):
         while arrivals and rng.random() < 0.3:
-            scheduler.add(arrivals.pop())
+            simulation.add(arrivals.pop(0))
         if scheduler.sequences and rng.random() < 0.02:
             aborted.add(key := rng.choice(list(scheduler.sequences)))
             scheduler.remove(key)
         if rng.random() < 0.01:
-            scheduler.memory.pool.forget_prefixes()
-        drafts = {}
-        if rng.random() < 0.2:
-            collect()
-            drafts = {slot: guess(slot) for slot in scheduler.running.tolist()}
-        plan = scheduler.schedule(drafts)
-        if plan is not None:
-            assert len(plan.token_ids) <= budget
-            device.adapters |= scheduler.adapters.take_placements()
-            device.forward(plan)
-        collect()
-        if plan is not None:
-            draws = sampling.plan(plan)
-            in_flight.append((draws, device.sample(draws.plan)))
-        if drafts:
-            collect()
-        scheduler.audit()
+            scheduler.forget_prefixes()
+        simulation.step(guess if rng.random() < drafting else None)
         if not arrivals and not scheduler.sequences:
             break
 
+    finished = simulation.finished
     assert finished | aborted == expected.keys()
-    assert {key: written[key] for key in finished} == {key: expected[key] for key in finished}
-    assert scheduler.memory.pool.available == pages
+    assert {key: simulation.written[key] for key in finished} == {key: expected[key] for key in finished}
+    assert scheduler.schedule() is None
+    assert scheduler.memory.pool.available == limits.pages
+    assert not scheduler.states or scheduler.states.pool.available == limits.states
     assert not scheduler.adapters.in_use
+    assert mirror.keys == {key for key in mirror.contents if key in scheduler.memory.pool}
+
+
+KINDS = ["dense", "window", "state", "window and state"]
+
+
+@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("kind", KINDS)
+def test_arrivals_aborts_drafts_and_preemption_change_no_output_and_leak_nothing(kind, seed):
+    run_random_traffic(kind, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_much_more_random_traffic(kind):
+    for seed in range(15, 115):
+        run_random_traffic(kind, seed)
+
+
+def test_window_groups_hold_only_the_window_and_the_chunk():
+    simulation = Simulation(Limits(1, 8, 200, 500, 4, groups=LayerGroups(0, 2, 12)))
+    simulation.run(request(text(100), 100))
+    # 11 earlier tokens and a chunk of 8 lie on five pages.
+    assert simulation.most_held == 2 * 5
+
+
+def test_a_hit_falls_back_to_where_the_window_is_still_cached():
+    simulation = Simulation(Limits(1, 64, 64, 200, 4, groups=LayerGroups(1, 2, 8)))
+    assert simulation.run(request(text(41)), request(text(41))) == [0, 40]
+    simulation.add(probe := request(text(41)))
+    memory = simulation.scheduler.memory
+    keys = memory.prefix_keys(simulation.scheduler.sequences[probe.id], 40, 0)
+    memory.pool.discard(keys[2] + bytes([1]))
+    memory.pool.discard(keys[8] + bytes([2]))
+    assert list(memory.cached_ends(keys)) == [8, 7, 6, 5, 2, 1, 0]
+    simulation.run()
+    assert simulation.cached[probe.id] == 32
+
+
+def test_state_is_found_after_a_prompt_an_answer_and_where_two_prompts_part():
+    simulation = Simulation(Limits(1, 100, 100, 200, 4, states=8))
+    first = request(text(30), 21)
+    assert simulation.run(first, request(text(30))) == [0, 28]
+    assert simulation.run(request(text(30) + simulation.written[first.id] + text(5))) == [48]
+    assert simulation.run(*(request(text(17) + text(20, seed)) for seed in (1, 2, 3))) == [0, 16, 16]
+
+
+def test_a_long_answer_keeps_one_snapshot():
+    simulation = Simulation(Limits(1, 100, 100, 200, 4, states=4))
+    simulation.run(request(text(10)), request(text(3, 1), 90))
+    assert simulation.scheduler.states.pool.cached_count == 2
+    assert simulation.run(request(text(10))) == [8]
+
+
+def test_samples_of_one_long_prompt_wait_a_step_for_its_state():
+    simulation = Simulation(Limits(4, 200, 100, 200, 4, states=8))
+    assert simulation.run(*(request(text(50), 5) for _ in range(4))) == [0, 48, 48, 48]

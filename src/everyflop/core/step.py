@@ -1,6 +1,7 @@
 """One step, as plain arrays: what the scheduler plans, what is sampled, and what comes back."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,15 @@ Floats = NDArray[np.float32]
 
 # Returned in place of a token when a row's logits are NaN or infinite.
 NO_TOKEN = -1
+NO_STATE = -1
+EMPTY_STATE_ROW = (0, 0, NO_STATE, *(0, NO_STATE) * 3)
+
+
+class StateField(IntEnum):
+    FIRST_TOKEN = 0
+    COUNT = 1
+    SOURCE = 2
+
 
 # A sequence's row for recurrent layers: its first token in the step, its count of tokens, and the entry that its state
 # starts from. Then come pairs of an end and an entry, which gets the state after that many of the tokens.
@@ -35,11 +45,13 @@ class StepPlan:
     # One entry a token. The id `-1 - slot` is the token that the device last sampled for that slot.
     token_ids: Ints
     rotation_rows: Ints
+    # As [groups, tokens].
     cache_slots: Ints
-    # Changes to the page table, as [2, n]: flat indices, then pages.
+    # Changes to the page tables, as [2, n]: flat indices, then pages.
     page_updates: Ints
     # For each sequence, its adapter's slot on the device or -1. None if no sequence has one.
     adapter_slots: Ints | None = None
+    state_rows: Ints | None = None
 
 
 class LogitEdits(NamedTuple):

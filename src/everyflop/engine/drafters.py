@@ -8,12 +8,13 @@ import numpy as np
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError
 from everyflop.core.speculation import SpeculationConfig
-from everyflop.core.step import Ints, StepPlan
+from everyflop.core.step import EMPTY_STATE_ROW, Ints, StateField, StepPlan
 from everyflop.engine.sampling import SamplingState
 from everyflop.models.config import read_spec
 from everyflop.models.hub import resolve_model
 from everyflop.models.spec import ModelSpec
 from everyflop.runner.runner import Runner
+from everyflop.runner.sampler import PendingResult
 from everyflop.scheduler.table import SlotTable
 from everyflop.text.tokenizer import load_backend
 
@@ -65,24 +66,54 @@ def run_draft_model(runner: Runner, plan: StepPlan, table: SlotTable, sampling: 
 
     It samples with the very noise that the model will use, so the two agree wherever their distributions are close.
     """
-    firsts, drawn = np.cumsum(plan.counts) - plan.counts, []
-    for depth in range(int(plan.logit_counts.max()) - 1):
-        chosen = plan.logit_counts - 1 > depth
-        slots, rows = plan.slots[chosen], firsts[chosen] + depth
-        step = StepPlan(
-            slots=slots,
-            serials=plan.serials[chosen],
-            counts=np.ones_like(slots),
-            first_positions=plan.first_positions[chosen] + depth,
-            logit_counts=np.ones_like(slots),
-            token_ids=-1 - slots if depth else plan.token_ids[rows],
-            rotation_rows=plan.rotation_rows[rows],
-            cache_slots=plan.cache_slots[rows],
-            page_updates=plan.page_updates[:, :0] if depth else plan.page_updates,
-        )
+    guess_counts = plan.logit_counts - 1
+    starts = np.cumsum(plan.counts) - plan.counts
+    last_known = starts + plan.counts - plan.logit_counts
+    unread: list[tuple[StepPlan, Ints, PendingResult]] = []
+
+    def read_guesses(keep: int) -> None:
+        while len(unread) > keep:
+            step, rows, pending = unread.pop(0)
+            guesses = np.maximum(pending.wait().token_ids, 0)
+            plan.token_ids[rows] = table.tokens[step.slots, step.first_positions + step.counts] = guesses
+
+    for depth in range(int(guess_counts.max())):
+        (chosen,) = (guess_counts > depth).nonzero()
+        ends = last_known[chosen] + depth + 1
+        if runner.recurrent:
+            # No state is stored for a guess, so each depth starts over. Only the newest guess is read on the device.
+            read_guesses(keep=1)
+        skipped = ends - 1 - starts[chosen] if depth and not runner.recurrent else np.zeros_like(ends)
+        step = _part_of(plan, chosen, starts[chosen], skipped, ends)
+        if depth:
+            step.token_ids[step.counts.cumsum() - 1] = -1 - step.slots
+            step.page_updates = plan.page_updates[:, :0]
         runner.forward(step)
-        drawn.append((step, rows, runner.sample(replace(sampling.plan(step).plan, logprob_rows=None))))
-    for step, rows, pending in drawn:
-        guesses = np.maximum(pending.wait().token_ids, 0)
-        plan.token_ids[rows + 1] = table.tokens[step.slots, step.first_positions + 1] = guesses
+        draws = replace(sampling.plan(step).plan, logprob_rows=None, scores=[])
+        unread.append((step, ends, runner.sample(draws)))
+    read_guesses(keep=0)
     runner.forward(replace(plan, adapter_slots=None))
+
+
+def _part_of(plan: StepPlan, chosen: Ints, starts: Ints, skipped: Ints, ends: Ints) -> StepPlan:
+    """A step that stores no state, of the chosen sequences: the plan's tokens from `starts + skipped` up to `ends`."""
+    counts = ends - starts - skipped
+    token_ends = counts.cumsum()
+    rows = np.arange(token_ends[-1]) + (ends - token_ends).repeat(counts)
+    state_rows = None
+    if plan.state_rows is not None:
+        state_rows = np.tile(np.array(EMPTY_STATE_ROW, np.int32), (len(chosen), 1))
+        state_rows[:, StateField.FIRST_TOKEN], state_rows[:, StateField.COUNT] = token_ends - counts, counts
+        state_rows[:, StateField.SOURCE] = plan.state_rows[chosen, StateField.SOURCE]
+    return StepPlan(
+        slots=plan.slots[chosen],
+        serials=plan.serials[chosen],
+        counts=counts,
+        first_positions=plan.first_positions[chosen] + skipped,
+        logit_counts=np.ones_like(counts),
+        token_ids=plan.token_ids[rows],
+        rotation_rows=plan.rotation_rows[rows],
+        cache_slots=plan.cache_slots[:, rows],
+        page_updates=plan.page_updates,
+        state_rows=state_rows,
+    )

@@ -78,23 +78,27 @@ class Speculator:
     def observe(self, plan: StepPlan, seconds: float) -> None:
         """Learn from a step. One with drafts has been committed by now."""
         rows = plan.logit_counts.tolist()
-        deepest, only_decodes = max(rows) - 1, len(plan.token_ids) == sum(rows)
+        deepest = max(rows) - 1
         if deepest <= 0:
-            if only_decodes:
+            if len(plan.token_ids) == sum(rows):
                 self._plain_seconds = _follow(self._plain_seconds, seconds) if self._plain_seconds else seconds
             self._plain_steps += 1
             if self._plain_steps % FORGETTING_PERIOD == 0:
                 self._overhead += FORGETTING_RATE * (FIRST_OVERHEAD - self._overhead)
                 self._chances += FORGETTING_RATE * (self._prior - self._chances)
             return
-        if only_decodes and self._plain_seconds:
+        # With recurrent state, the drafts accepted in the last step come again before the newest token.
+        repeated = plan.counts - plan.logit_counts
+        most_repeated = self._config.num_speculative_tokens if self._scheduler.states else 0
+        if self._plain_seconds and repeated.max() <= most_repeated:
             overhead = max(seconds / self._plain_seconds - 1, 0.01) / (deepest if self._draft_runner else 1)
             self._timed_steps += 1
             self._overhead = _follow(self._overhead, overhead, max(LEARNING_RATE, 1 / (self._timed_steps + 1)))
-        for slot, first, count in zip(plan.slots.tolist(), plan.first_positions.tolist(), rows, strict=True):
+        newest = (plan.first_positions + repeated).tolist()
+        for slot, position, count in zip(plan.slots.tolist(), newest, rows, strict=True):
             if count <= 1:
                 continue
-            guessed, accepted = count - 1, max(0, self._scheduler.table.lengths.item(slot) - first - 2)
+            guessed, accepted = count - 1, max(0, self._scheduler.table.lengths.item(slot) - position - 2)
             for depth in range(min(accepted + 1, guessed)):
                 index = self._matches[slot] + depth
                 self._chances[index] += LEARNING_RATE * ((depth < accepted) - self._chances.item(index))

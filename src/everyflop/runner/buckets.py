@@ -1,10 +1,13 @@
 """The padded sizes that steps come in, each with fixed device buffers that a CUDA graph can read."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from everyflop.core.step import StepPlan
+from everyflop.core.step import EMPTY_STATE_ROW, StepPlan
 from everyflop.kernels.attention_tiles import TILE_FIELDS, Sequences, TilePlanner
 from everyflop.kernels.lora import ADAPTER_TILE_FIELDS, adapter_tile_capacity, fill_adapter_tiles
 from everyflop.kernels.paged_attention import AttentionPlan
@@ -21,55 +24,87 @@ def bucket_sizes(max_tokens: int) -> list[int]:
     return sizes[: int(np.searchsorted(sizes, max_tokens)) + 1]
 
 
+class LayerView(NamedTuple):
+    """What a layer sees of a step: its group's pages, and the tiles of its planner if it runs attention kernels."""
+
+    group: int = 0
+    planner: TilePlanner | None = None
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """What is the same in every step. `page_tables` is [groups, slots, pages]."""
+
+    views: list[LayerView]
+    page_tables: Tensor
+    adapters: int = 0
+    recurrent: bool = False
+
+
 class Bucket:
     """A step's metadata is one run of words, so it reaches the device in one copy."""
 
-    def __init__(self, size: int, planner: TilePlanner | None, page_table: Tensor, adapters: int = 0) -> None:
+    def __init__(self, size: int, shape: StepShape) -> None:
         self.size = size
         # One graph for steps with adapters (True), and one for steps without.
         self.graphs: dict[bool, torch.cuda.CUDAGraph] = {}
-        self._planner = planner
-        self._page_table = page_table
-        short_tiles, long_tiles = planner.capacity(size) if planner else (0, 0)
-        self._used_tiles = short_tiles, long_tiles
-        sizes = [size, size, size, short_tiles * TILE_FIELDS, long_tiles * TILE_FIELDS]
-        sizes.append(adapter_tile_capacity(size, adapters) * ADAPTER_TILE_FIELDS)
+        self._shape = shape
+        groups, slots, _ = shape.page_tables.shape
+        self._used_tiles = {planner: planner.capacity(size) for _, planner in set(shape.views) if planner}
+        sizes = [size, size, groups * aligned_offsets([size])[-1]]
+        sizes.append(adapter_tile_capacity(size, shape.adapters) * ADAPTER_TILE_FIELDS)
+        sizes.append(min(size, slots) * len(EMPTY_STATE_ROW) * shape.recurrent)
+        sizes += [tiles * TILE_FIELDS for capacity in self._used_tiles.values() for tiles in capacity]
         offsets = aligned_offsets(sizes)
-        self._spans = [slice(offset, offset + words) for offset, words in zip(offsets, sizes, strict=False)]
+        spans = [slice(offset, offset + words) for offset, words in zip(offsets, sizes, strict=False)]
+        self._tokens, self._rotation_rows, self._cache_slots, self._adapter_tiles, self._state_rows, *tiles = spans
+        self._tiles = list(zip(self._used_tiles, tiles[::2], tiles[1::2], strict=True))
         self._padding = np.zeros(offsets[-1], np.int32)
-        self._padding[self._spans[2]] = self._padding[self._spans[5]] = -1
-        self._words = torch.tensor(self._padding, device=page_table.device)
+        self._padding[self._cache_slots] = self._padding[self._adapter_tiles] = -1
+        self._padding[self._state_rows].reshape(-1, len(EMPTY_STATE_ROW))[:] = EMPTY_STATE_ROW
+        self._words = torch.tensor(self._padding, device=shape.page_tables.device)
 
     def fill(self, plan: StepPlan) -> None:
         """Every word is rewritten, so nothing of an earlier plan survives in the padding."""
         staging = staging_words(len(self._padding), self._words.device)
         host = staging.numpy()
-        tokens, rotation_rows, cache_slots, short_tiles, long_tiles, adapter_tiles = self._spans
-        count = len(plan.token_ids)
+        groups, count = plan.cache_slots.shape
         host[:] = self._padding
-        host[tokens][:count] = plan.token_ids
-        host[rotation_rows][:count] = plan.rotation_rows
-        host[cache_slots][:count] = plan.cache_slots
-        if self._planner:
-            tables = host[short_tiles].reshape(-1, TILE_FIELDS), host[long_tiles].reshape(-1, TILE_FIELDS)
-            self._used_tiles = self._planner.plan(_sequences(plan), *tables)
+        host[self._tokens][:count] = plan.token_ids
+        host[self._rotation_rows][:count] = plan.rotation_rows
+        host[self._cache_slots].reshape(groups, -1)[:, :count] = plan.cache_slots
+        for planner, short, long in self._tiles:
+            tables = host[short].reshape(-1, TILE_FIELDS), host[long].reshape(-1, TILE_FIELDS)
+            self._used_tiles[planner] = planner.plan(_sequences(plan), *tables)
         if plan.adapter_slots is not None:
-            fill_adapter_tiles(
-                plan.adapter_slots.repeat(plan.counts), host[adapter_tiles].reshape(-1, ADAPTER_TILE_FIELDS)
-            )
+            adapter_tiles = host[self._adapter_tiles].reshape(-1, ADAPTER_TILE_FIELDS)
+            fill_adapter_tiles(plan.adapter_slots.repeat(plan.counts), adapter_tiles)
+        if self._shape.recurrent and plan.state_rows is not None:
+            host[self._state_rows][: plan.state_rows.size] = plan.state_rows.ravel()
         self._words.copy_(staging, non_blocking=True)
 
-    def batch(self, plan: StepPlan | None = None, adapted: bool = False) -> Batch:
-        """Views of the buffers. Without `plan`, as for a graph, every tile that there can be gets a block."""
-        tokens, rotation_rows, cache_slots, short_tiles, long_tiles, adapters = (
-            self._words[span] for span in self._spans
-        )
+    def batches(self, plan: StepPlan | None = None, adapted: bool = False) -> list[Batch]:
+        """Each layer's views of the buffers. Without `plan`, as for a graph, every tile and row that can be is there."""
+        shape, words = self._shape, self._words
+        tokens, rotation_rows = words[self._tokens], words[self._rotation_rows]
+        cache_slots = words[self._cache_slots].view(len(shape.page_tables), -1)[:, : self.size]
+        adapter_tiles = words[self._adapter_tiles].view(-1, ADAPTER_TILE_FIELDS) if adapted else None
+        state_rows = None
+        if shape.recurrent:
+            state_rows = words[self._state_rows].view(-1, len(EMPTY_STATE_ROW))[: len(plan.slots) if plan else None]
         sequences = _sequences(plan) if plan else Sequences(*np.empty((3, 0), np.int32))
-        short, long = self._used_tiles if plan else (None, None)
-        tiles = short_tiles.view(-1, TILE_FIELDS)[:short], long_tiles.view(-1, TILE_FIELDS)[:long]
-        attention = AttentionPlan(sequences, self._page_table, *tiles, bool(self._planner and self._planner.repeatable))
-        adapter_tiles = adapters.view(-1, ADAPTER_TILE_FIELDS) if adapted else None
-        return Batch(tokens, rotation_rows, cache_slots, attention, adapter_tiles)
+        tiles: dict[TilePlanner | None, tuple[Tensor, Tensor]] = {None: (words[:0].view(0, TILE_FIELDS),) * 2}
+        for planner, short, long in self._tiles:
+            shorts, longs = self._used_tiles[planner] if plan else (None, None)
+            tiles[planner] = words[short].view(-1, TILE_FIELDS)[:shorts], words[long].view(-1, TILE_FIELDS)[:longs]
+
+        def batch(view: LayerView) -> Batch:
+            repeatable = bool(view.planner and view.planner.repeatable)
+            attention = AttentionPlan(sequences, shape.page_tables[view.group], *tiles[view.planner], repeatable)
+            return Batch(tokens, rotation_rows, cache_slots[view.group], attention, adapter_tiles, state_rows)
+
+        distinct = {view: batch(view) for view in set(shape.views)}
+        return [distinct[view] for view in shape.views]
 
 
 def _sequences(plan: StepPlan) -> Sequences:

@@ -7,48 +7,46 @@ import torch
 from torch import Tensor
 
 from everyflop.core.step import SamplePlan, StepPlan
-from everyflop.kernels.kv_cache import KVCache
+from everyflop.kernels.kv_cache import KVCache, StateCache
 from everyflop.kernels.launch import kernel_chip
 from everyflop.kernels.paged_attention import tile_planner
 from everyflop.models.decoder import Decoder
-from everyflop.runner.buckets import Bucket, bucket_sizes
+from everyflop.models.layer_specs import DeltaSpec
+from everyflop.runner.buckets import Bucket, LayerView, StepShape, bucket_sizes
+from everyflop.runner.layout import Place, lay_out
 from everyflop.runner.sampler import PendingResult, sample_step
 from everyflop.runner.sizing import Capacity
 from everyflop.runner.transfer import upload
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, capacity: Capacity, repeatable: bool = False) -> None:
+    """The decoder has the `held` layers of its spec, all by default. Page p, of any group, is `storage[:, p]`."""
+
+    def __init__(
+        self, decoder: Decoder, capacity: Capacity, repeatable: bool = False, held: range | None = None
+    ) -> None:
         spec, like = decoder.spec, decoder.embedding
         self.decoder = decoder
         self.capacity = capacity
         # Whether a step takes the path with adapters. The two round differently, so a repeatable run keeps to one.
         self.paths = (False,) if not capacity.adapters else (True,) if repeatable else (False, True)
-        self.caches: list[KVCache] = []
-        for layer, mixer in zip(decoder.layers, (each.mixer for each in spec.layers), strict=True):
-            if mixer.cache_source is not None:
-                self.caches.append(self.caches[mixer.cache_source])
-                continue
-            kv_heads, head_dim = mixer.paged[0]
-            shape = len(mixer.paged), capacity.pages, kv_heads, capacity.page_size, head_dim
-            stored = like.new_empty(shape, dtype=capacity.kv_dtype)
-            scales = layer.mixer.cache_scales if stored.element_size() == 1 else (1.0, 1.0)
-            self.caches.append(KVCache(stored[0], stored[-1], *scales))
+        self._held = range(len(spec.layers)) if held is None else held
+        self._layout = lay_out(spec, capacity.groups, self._held)
+        self.storage = like.new_empty(
+            self._layout.planes, capacity.pages, self._layout.width * capacity.page_size, dtype=capacity.kv_dtype
+        )
+        self.caches = [self._cache(index) for index in self._held]
+        self.recurrent = any(isinstance(cache, StateCache) for cache in self.caches)
         pages_per_slot = -(-capacity.max_length // capacity.page_size)
-        self.page_table = like.new_zeros(capacity.slots, pages_per_slot, dtype=torch.int32)
+        self.page_tables = like.new_zeros(capacity.groups.count, capacity.slots, pages_per_slot, dtype=torch.int32)
         self.last_tokens = like.new_zeros(capacity.slots, dtype=torch.int32)
 
-        chip = kernel_chip(like)
         self._sizes = bucket_sizes(capacity.step_tokens)
         self.hidden = like.new_zeros(self._sizes[-1], spec.hidden_size)
+        views = [self._view(index, repeatable) for index in self._held]
+        self._shape = StepShape(views, self.page_tables, capacity.adapters, self.recurrent)
         # The torch references take any size, so they get no buckets and no padding.
-        self.buckets: list[Bucket] = []
-        if chip is not None:
-            planner = replace(tile_planner(chip, mixer.heads, kv_heads, like.dtype), repeatable=repeatable)
-            if capacity.kv_dtype.itemsize == 1:
-                # Widening FP8 makes each block slower, so a part-empty last wave cannot keep memory busy.
-                planner = replace(planner, spare_per_tile=2)
-            self.buckets = [Bucket(size, planner, self.page_table, capacity.adapters) for size in self._sizes]
+        self.buckets = [Bucket(size, self._shape) for size in self._sizes] if kernel_chip(like) else []
 
     @property
     def device(self) -> torch.device:
@@ -58,19 +56,15 @@ class Runner:
     def forward(self, plan: StepPlan) -> None:
         if plan.page_updates.size:
             indices, pages = upload(self.device, *plan.page_updates)
-            self.page_table.view(-1).scatter_(0, indices.long(), pages)
+            self.page_tables.view(-1).scatter_(0, indices.long(), pages)
         count = len(plan.token_ids)
-        if self.buckets:
-            bucket = self.buckets[bisect_left(self._sizes, count)]
-        else:
-            bucket = Bucket(count, None, self.page_table, self.capacity.adapters)
+        bucket = self.buckets[bisect_left(self._sizes, count)] if self.buckets else Bucket(count, self._shape)
         bucket.fill(plan)
         adapted = self.paths[0 if plan.adapter_slots is None else -1]
         if adapted in bucket.graphs:
             bucket.graphs[adapted].replay()
         else:
-            batches = [bucket.batch(plan, adapted)] * len(self.caches)
-            self.decoder.forward(batches, self.caches, self.last_tokens, self.residual(bucket))
+            self.decoder.forward(bucket.batches(plan, adapted), self.caches, self.last_tokens, self.residual(bucket))
 
     @torch.inference_mode()
     def sample(self, plan: SamplePlan) -> PendingResult:
@@ -79,3 +73,32 @@ class Runner:
 
     def residual(self, bucket: Bucket) -> Tensor:
         return self.hidden[: bucket.size]
+
+    def _cache(self, index: int) -> KVCache | StateCache:
+        mixer, like = self.decoder.spec.layers[index].mixer, self.decoder.embedding
+        if mixer.recurrent:
+            tail, matrix = ((self.capacity.states, *shape) for shape in mixer.recurrent)
+            return StateCache(like.new_empty(tail), like.new_empty(matrix, dtype=torch.float32))
+        writer = self.decoder.layers[self._held.index(index if mixer.cache_source is None else mixer.cache_source)]
+        scales = getattr(writer.mixer, "cache_scales", (1.0, 1.0)) if self.storage.element_size() == 1 else (1.0, 1.0)
+        # A latent layer's one tensor is both its keys and its values.
+        tensors = [self._paged(place) for place in self._layout.places[index]]
+        return KVCache(tensors[0], tensors[-1], scales[0], scales[len(tensors) - 1])
+
+    def _paged(self, place: Place) -> Tensor:
+        page_size = self.capacity.page_size
+        columns = self.storage[place.plane].narrow(1, place.column * page_size, place.heads * place.size * page_size)
+        return columns.unflatten(1, (place.heads, page_size, place.size))
+
+    def _view(self, index: int, repeatable: bool) -> LayerView:
+        mixer, like = self.decoder.spec.layers[index].mixer, self.decoder.embedding
+        if isinstance(mixer, DeltaSpec):
+            return LayerView()
+        group, keys = self._layout.groups[index], self._layout.places[index][0]
+        if (chip := kernel_chip(like)) is None:
+            return LayerView(group)
+        planner = tile_planner(chip, mixer.heads, keys.heads, like.dtype, keys.size, mixer.window)
+        if self.storage.element_size() == 1:
+            # Widening FP8 makes each block slower, so a part-empty last wave cannot keep memory busy.
+            planner = replace(planner, spare_per_tile=2)
+        return LayerView(group, replace(planner, repeatable=repeatable))

@@ -2,16 +2,19 @@
 
 import numpy as np
 
+from everyflop.core.groups import LayerGroups
 from everyflop.core.step import Ints
+from everyflop.scheduler.table import SlotTable
 
 # A request may reserve at most this share of the pool for tokens that it has yet to write.
 LARGEST_RESERVATION = 1 / 512
 
 
 class Forecast:
-    def __init__(self, pool_pages: int, page_size: int) -> None:
-        self._page_size = page_size
-        self._longest = int(pool_pages * page_size * LARGEST_RESERVATION)
+    def __init__(self, pool_pages: int, page_size: int, groups: LayerGroups) -> None:
+        self._page_size, self._groups = page_size, groups
+        self._decoding_window = groups.window_pages(1, page_size)
+        self._longest = int(pool_pages // groups.count * page_size * LARGEST_RESERVATION)
         self._typical_output = float(self._longest)
 
     @property
@@ -24,14 +27,22 @@ class Forecast:
         if not reached_limit or output_tokens > self._typical_output:
             self._typical_output += (output_tokens - self._typical_output) / 64
 
-    def pages_to_come(self, remaining_tokens: int) -> int:
-        return -(-min(remaining_tokens, self.horizon) // self._page_size)
+    def pages_to_come(self, length: int, limit: int) -> int:
+        pages = -(-min(limit - length, self.horizon) // self._page_size)
+        window_room = max(0, self._decoding_window - length // self._page_size)
+        return self._groups.full * pages + self._groups.windowed * min(pages, window_room)
 
-    def peak_growth(self, remaining_tokens: Ints, page_counts: Ints) -> int:
+    def peak_growth(self, table: SlotTable, slots: Ints) -> int:
         """How far page use will rise if all decode in step. Each peak comes just before some sequence ends."""
-        if len(remaining_tokens) == 0:
+        if len(slots) == 0:
             return 0
-        order = np.argsort(remaining_tokens)
-        steps, pages = np.minimum(remaining_tokens[order], self.horizon), page_counts[order]
-        growth = -(-steps // self._page_size) * np.arange(len(steps), 0, -1)
-        return int((growth - (np.cumsum(pages) - pages)).max())
+        remaining = table.limits[slots] - table.lengths[slots]
+        order, groups = np.argsort(remaining), self._groups
+        slots, to_come = slots[order], -(-np.minimum(remaining[order], self.horizon) // self._page_size)
+        growth, held = to_come * np.arange(len(slots), 0, -1), table.page_counts[slots]
+        if groups.windowed:
+            in_window = table.window_ends[slots] - table.window_firsts[slots]
+            room = np.clip(self._decoding_window - in_window, 0, to_come)
+            growth = groups.full * growth + groups.windowed * np.minimum(growth, room[::-1].cumsum()[::-1])
+            held = groups.full * held + groups.windowed * in_window
+        return int((growth - (np.cumsum(held) - held)).max())

@@ -1,58 +1,163 @@
-"""Gives pages to sequences, from the prefix cache where it can, and records how the page table changes."""
+"""Gives pages to sequences, from the prefix cache where it can, and records how the page tables change."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from everyflop.core.step import Ints
-from everyflop.scheduler.pages import PagePool, chain_hash
+from everyflop.core.groups import LayerGroups
+from everyflop.core.request import Request
+from everyflop.core.step import NO_STATE, Ints
+from everyflop.scheduler.pages import KEY_BYTES, PagePool, chain_hash
 from everyflop.scheduler.table import NO_SLOT, Sequence, SlotTable
 
 
+class CacheListener(Protocol):
+    """Hears which of the first group's pages can be found."""
+
+    def stored(self, keys: list[bytes], parent_key: bytes | None, token_ids: list[int], request: Request) -> None:
+        """Consecutive pages, none of them known before. A sequence's first page has no parent."""
+
+    def removed(self, keys: list[bytes]) -> None: ...
+
+    def cleared(self) -> None: ...
+
+
+class Prefix(NamedTuple):
+    """A sequence's first `end` pages are cached. `pages` has, for each group, those that it still needs of them."""
+
+    end: int
+    pages: list[list[int]]
+    # For recurrent layers: the entry with the state at `end`, and how many pages attention alone could have skipped.
+    snapshot: int = NO_STATE
+    junction: int = 0
+
+
+def group_keys(keys: list[bytes], group: int) -> list[bytes]:
+    suffix = bytes([group])
+    return [key + suffix for key in keys] if group else keys
+
+
 class PagedMemory:
-    def __init__(self, table: SlotTable, pages: int, page_size: int, prefix_caching: bool) -> None:
+    def __init__(self, table: SlotTable, groups: LayerGroups, pages: int, page_size: int, prefix_caching: bool) -> None:
         self.pool = PagePool(pages)
-        self.page_size = page_size
+        self.pool.on_evict = self._evicted
+        self.groups, self.page_size, self.prefix_caching = groups, page_size, prefix_caching
+        self.listener: CacheListener | None = None
         self._table = table
-        self._prefix_caching = prefix_caching
+        self._width = table.pages.shape[2]
+        self._flat, self._by_group = table.pages.reshape(-1), table.pages.reshape(groups.count, -1)
+        self._window_groups = range(groups.full, groups.count)
         self._changed: list[np.ndarray] = []
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def cache_slots(self, slots: Ints, positions: Ints) -> Ints:
+        """Where each token is stored, as [groups, tokens]."""
+        pages, offsets = np.divmod(positions, self.page_size)
+        return self._by_group.take(slots * self._width + pages, axis=1) * self.page_size + offsets
+
+    def held_pages(self, slot: int) -> list[int]:
+        """Window pages come last, to be evicted first: without them the rest can still serve a shorter prefix."""
+        table, full = self._table, self.groups.full
+        pages = table.pages[0, slot, : full * table.page_counts.item(slot)].tolist()
+        if self.groups.windowed:
+            pages += table.pages[full:, slot, table.window_firsts[slot] : table.window_ends[slot]].T.ravel().tolist()
+        return pages
+
     def shortfall(self, slots: Ints, counts: Ints) -> Ints:
-        """The pages that each slot lacks for `counts` more tokens."""
-        table = self._table
-        return np.maximum(-(-(table.computed[slots] + counts) // self.page_size) - table.page_counts[slots], 0)
+        """The pages that each slot lacks, over all groups, for `counts` more tokens."""
+        table, groups = self._table, self.groups
+        ends = (table.computed[slots] + counts + (self.page_size - 1)) // self.page_size
+        extra = np.maximum(ends - table.page_counts[slots], 0)
+        if groups.windowed:
+            return groups.full * extra + groups.windowed * np.maximum(ends - table.window_ends[slots], 0)
+        return extra
 
-    def grow(self, slots: Ints, extra: Ints) -> None:
+    def grow(self, slots: Ints, counts: Ints) -> None:
         table = self._table
-        while len(slots := slots[extra > 0]):
-            indices = slots * table.pages.shape[1] + table.page_counts[slots]
-            table.pages.reshape(-1)[indices] = self.pool.allocate(len(slots))
-            table.page_counts[slots] += 1
-            self._changed.append(indices)
-            extra = extra[extra > 0] - 1
+        ends = (table.computed[slots] + counts + (self.page_size - 1)) // self.page_size
+        self._extend(range(self.groups.full), table.page_counts, slots, ends)
+        if self.groups.windowed:
+            self._extend(self._window_groups, table.window_ends, slots, ends)
 
-    def find_prefix(self, sequence: Sequence, length: int, rotation_offset: int) -> list[int]:
-        """Cached pages for the sequence's start. The last token is always computed, since it gives the logits."""
+    def slide_windows(self, slots: Ints) -> None:
+        """Release what no token to come can see. A step in flight still reads it before the next owner writes."""
+        table = self._table
+        done = np.minimum(table.computed[slots], table.lengths[slots])
+        firsts = (done - (self.groups.window - 1)) // self.page_size
+        for index in (firsts > table.window_firsts[slots]).nonzero()[0].tolist():
+            slot, first = slots.item(index), firsts.item(index)
+            if table.sequences[slot].published < first:
+                self.publish(table.sequences[slot], done.item(index))
+            self.pool.release(
+                table.pages[self.groups.full :, slot, table.window_firsts[slot] : first].T.ravel().tolist()
+            )
+            table.window_firsts[slot] = first
+
+    def prefix_keys(self, sequence: Sequence, tokens: int, rotation_offset: int) -> list[bytes]:
+        """The keys to look for, of the full pages within the sequence's first `tokens`."""
         salt = repr((rotation_offset, sequence.request.adapter, sequence.request.cache_salt)).encode(
             errors="surrogatepass"
         )
         if sequence.page_keys[:1] != [root := chain_hash(b"", salt)]:
             sequence.page_keys = [root]
-        if not self._prefix_caching:
-            return []
-        return self.pool.find(self._keys(sequence, 0, (length - 1) // self.page_size))
+        return self.keys(sequence, 0, tokens // self.page_size) if self.prefix_caching else []
 
-    def attach(self, sequence: Sequence, found: list[int], length: int) -> None:
-        """Take pages for all known tokens at once: a prompt that has started can always finish."""
-        table, slot = self._table, sequence.slot
-        self.pool.share(found)
-        pages = found + self.pool.allocate(self.pages_for(length) - len(found))
-        table.pages[slot, : len(pages)] = pages
-        table.page_counts[slot] = len(pages)
-        table.computed[slot] = len(found) * self.page_size
-        sequence.published = len(found)
-        self._changed.append(slot * table.pages.shape[1] + np.arange(len(pages)))
+    def find_prefix(self, keys: list[bytes]) -> Prefix:
+        if not self.groups.windowed:
+            return Prefix(len(pages := self.pool.find(keys)), [pages])
+        return self.prefix_at(keys, next(self.cached_ends(keys)))
+
+    def cached_ends(self, keys: list[bytes]) -> Iterator[int]:
+        """Each count of pages after which every group has what the next token sees, from the largest down to 0."""
+        # The window groups are known to have the pages from `checked` up to `end`.
+        checked = end = len(self.pool.find(keys)) if self.groups.full else len(keys)
+        suffixes = [group_keys([b""], group)[0] for group in self._window_groups]
+        while end > 0:
+            if not suffixes or checked <= self._window_start(end):
+                yield end
+                end -= 1
+                checked = min(checked, end)
+            else:
+                checked -= 1
+                if not all(keys[checked] + suffix in self.pool for suffix in suffixes):
+                    end = checked
+        yield 0
+
+    def prefix_at(self, keys: list[bytes], end: int) -> Prefix:
+        """`end` is one of `cached_ends`."""
+        pages = [self.pool.find(keys[:end])] if self.groups.full else []
+        seen = keys[self._window_start(end) : end]
+        return Prefix(end, pages + [self.pool.find(group_keys(seen, group)) for group in self._window_groups])
+
+    def pages_needed(self, prefix: Prefix, length: int, step_tokens: int) -> int:
+        """How many of the available pages a sequence takes, at most, on its way from `prefix` to `length`."""
+        groups, pages = self.groups, self.pages_for(length)
+        needed = groups.full * pages + sum(self.pool.count_unheld(found) - len(found) for found in prefix.pages)
+        if groups.windowed:
+            span = pages - self._window_start(prefix.end)
+            needed += groups.windowed * min(span, groups.window_pages(step_tokens, self.page_size))
+        return needed
+
+    def attach(self, sequence: Sequence, prefix: Prefix, length: int, count: int) -> None:
+        """Start with a chunk of `count` tokens. The full group takes pages for all `length` known tokens at once."""
+        table, slot, computed = self._table, sequence.slot, prefix.end * self.page_size
+        for found in prefix.pages:
+            self.pool.share(found)
+        all_pages, chunk_end = self.pages_for(length), self.pages_for(computed + count)
+        for group, found in enumerate(prefix.pages):
+            first, end = prefix.end - len(found), all_pages if group < self.groups.full else chunk_end
+            table.pages[group, slot, first:end] = found + self.pool.allocate(end - prefix.end)
+            row = group * self._by_group.shape[1] + slot * self._width
+            self._changed.append(np.arange(row + first, row + end))
+        if self.groups.windowed:
+            table.window_firsts[slot], table.window_ends[slot] = self._window_start(prefix.end), chunk_end
+        table.page_counts[slot], table.computed[slot] = all_pages, computed
+        sequence.published = prefix.end
+        self.publish(sequence, computed + count)
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
         """Make the pages within the first `tokens` findable.
@@ -60,25 +165,34 @@ class PagedMemory:
         They need only be planned, not yet computed: each layer writes all of a step's keys before any is read.
         """
         first, end = sequence.published, tokens // self.page_size
-        if self._prefix_caching and end > first:
-            self.pool.publish(self._table.pages[sequence.slot, first:end].tolist(), self._keys(sequence, first, end))
+        if self.prefix_caching and end > first:
+            keys = self.keys(sequence, first, end)
+            if self.listener:
+                self._announce(self.listener, sequence, first, keys)
+            for group, pages in enumerate(self._table.pages[:, sequence.slot, first:end].tolist()):
+                self.pool.publish(pages, group_keys(keys, group))
             sequence.published = end
 
     def detach(self, sequence: Sequence) -> None:
         """Safe with a step in flight: the device runs steps in order, so it writes before the next owner does."""
         table, slot = self._table, sequence.slot
-        self.publish(sequence, int(min(table.computed[slot], table.lengths[slot])))
-        self.pool.release(table.held_pages(slot))
-        table.page_counts[slot] = table.computed[slot] = 0
+        self.publish(sequence, min(table.computed.item(slot), table.lengths.item(slot)))
+        self.pool.release(self.held_pages(slot))
+        table.page_counts[slot] = table.window_firsts[slot] = table.window_ends[slot] = table.computed[slot] = 0
+
+    def forget_prefixes(self) -> None:
+        self.pool.forget_prefixes()
+        if self.listener:
+            self.listener.cleared()
 
     def take_updates(self) -> Ints:
         if not self._changed:
             return np.empty((2, 0), np.int32)
         indices = np.concatenate(self._changed)
         self._changed.clear()
-        return np.stack([indices, self._table.pages.reshape(-1)[indices]], dtype=np.int32)
+        return np.array([indices, self._flat[indices]], np.int32)
 
-    def _keys(self, sequence: Sequence, first: int, end: int) -> list[bytes]:
+    def keys(self, sequence: Sequence, first: int, end: int) -> list[bytes]:
         keys, size = sequence.page_keys, self.page_size
         if len(keys) <= end:
             waiting = sequence.slot == NO_SLOT
@@ -86,3 +200,29 @@ class PagedMemory:
             for page in np.asarray(tokens[(len(keys) - 1) * size : end * size], np.int32).reshape(-1, size):
                 keys.append(chain_hash(keys[-1], page.tobytes()))
         return keys[first + 1 : end + 1]
+
+    def _window_start(self, page: int) -> int:
+        """The first page that the first token of `page` can see."""
+        return max(0, page * self.page_size - self.groups.window + 1) // self.page_size
+
+    def _extend(self, groups: range, held_ends: Ints, slots: Ints, ends: Ints) -> None:
+        firsts = held_ends[slots]
+        counts = np.maximum(ends - firsts, 0)
+        held_ends[slots] = firsts + counts
+        indices = (slots * self._width + ends - counts.cumsum()).repeat(counts)
+        indices += np.arange(len(indices))
+        for group in groups:
+            self._by_group[group][indices] = self.pool.allocate(len(indices))
+            self._changed.append(indices + group * self._by_group.shape[1] if group else indices)
+
+    def _announce(self, listener: CacheListener, sequence: Sequence, first: int, keys: list[bytes]) -> None:
+        for known, members in groupby(keys, self.pool.__contains__):
+            run = list(members)
+            if not known:
+                tokens = self._table.tokens[sequence.slot, first * self.page_size : (first + len(run)) * self.page_size]
+                listener.stored(run, sequence.page_keys[first] if first else None, tokens.tolist(), sequence.request)
+            first += len(run)
+
+    def _evicted(self, pages: list[int], keys: list[bytes]) -> None:
+        if self.listener and (own := [key for key in keys if len(key) == KEY_BYTES]):
+            self.listener.removed(own)

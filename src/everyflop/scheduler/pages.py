@@ -2,12 +2,14 @@
 
 import hashlib
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+KEY_BYTES = 16
 
 
 def chain_hash(previous: bytes, content: bytes) -> bytes:
     """A page's key covers everything before it. It is cryptographic, so no prompt can be crafted to hit another's."""
-    return hashlib.blake2b(previous + content, digest_size=16).digest()
+    return hashlib.blake2b(previous + content, digest_size=KEY_BYTES).digest()
 
 
 class PagePool:
@@ -15,6 +17,8 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        # Hears of the cached pages that an allocation takes, and their keys.
+        self.on_evict: Callable[[list[int], list[bytes]], None] | None = None
         self._holders = [0] * size
         self._free = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -33,8 +37,13 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._page_of
+
     def allocate(self, count: int) -> list[int]:
-        pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        pages = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        if len(pages) < count:
+            pages += self._evict(count - len(pages))
         for page in pages:
             self._holders[page] = 1
         return pages
@@ -57,8 +66,10 @@ class PagePool:
             self._holders[page] += 1
 
     def publish(self, pages: list[int], keys: list[bytes]) -> None:
-        """Make full pages findable. Of two pages with the same content, the first stays the findable one."""
+        """Make full pages findable. Of two with the same content, the first stays so only while someone holds it."""
         for page, key in zip(pages, keys, strict=True):
+            if key in self._page_of:
+                self.discard(key)
             if self._page_of.setdefault(key, page) == page:
                 self._key_of[page] = key
 
@@ -71,6 +82,12 @@ class PagePool:
                     self._cached[page] = None
                 else:
                     self._free.append(page)
+
+    def discard(self, key: bytes) -> None:
+        """Free the page with this key, if it is cached."""
+        if (page := self._page_of.get(key, -1)) in self._cached:
+            del self._cached[page], self._page_of[key], self._key_of[page]
+            self._free.append(page)
 
     def forget_prefixes(self) -> None:
         self._free.extend(self._cached)
@@ -88,7 +105,13 @@ class PagePool:
         if {page: key for key, page in self._page_of.items()} != self._key_of or self._key_of.keys() & set(self._free):
             raise RuntimeError("The prefix index is inconsistent.")
 
-    def _evict(self) -> int:
-        page, _ = self._cached.popitem(last=False)
-        del self._page_of[self._key_of.pop(page)]
-        return page
+    def _evict(self, count: int) -> list[int]:
+        pages, keys = [], []
+        for _ in range(count):
+            page, _ = self._cached.popitem(last=False)
+            del self._page_of[key := self._key_of.pop(page)]
+            pages.append(page)
+            keys.append(key)
+        if self.on_evict:
+            self.on_evict(pages, keys)
+        return pages

@@ -6,16 +6,18 @@ budget, oldest first. Chunked prefill, prefix hits, recomputing after preemption
 
 import time
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from everyflop.core.errors import RequestError
+from everyflop.core.groups import LayerGroups
 from everyflop.core.request import Request
 from everyflop.core.step import Ints, StepPlan
 from everyflop.scheduler.adapters import AdapterSlots
 from everyflop.scheduler.forecast import Forecast
-from everyflop.scheduler.memory import PagedMemory
+from everyflop.scheduler.memory import PagedMemory, Prefix
+from everyflop.scheduler.states import RecurrentStates
 from everyflop.scheduler.table import NO_SLOT, Sequence, SlotTable
 
 
@@ -31,20 +33,24 @@ class Limits:
     prefix_caching: bool = True
     rope_switch: int | None = None
     adapters: int = 0
+    groups: LayerGroups = field(default_factory=LayerGroups)
+    # Entries of recurrent state, if the model has any: one a slot, and with prefix caching at least one more.
+    states: int = 0
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.table = SlotTable(limits.slots, limits.max_length, limits.page_size)
-        self.memory = PagedMemory(self.table, limits.pages, limits.page_size, limits.prefix_caching)
+        self.table = SlotTable(limits.slots, limits.max_length, limits.page_size, limits.groups.count)
+        self.memory = PagedMemory(self.table, limits.groups, limits.pages, limits.page_size, limits.prefix_caching)
+        self.states = RecurrentStates(self.table, self.memory, limits.states) if limits.states else None
         self.adapters = AdapterSlots(limits.adapters)
         self.sequences: dict[int, Sequence] = {}
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
         # Slots are of NumPy's own index type, which halves the cost of each look-up.
         self._running = np.empty(0, np.intp)
-        self._forecast = Forecast(limits.pages, limits.page_size)
+        self._forecast = Forecast(limits.pages, limits.page_size, limits.groups)
 
     @property
     def running(self) -> Ints:
@@ -71,7 +77,11 @@ class Scheduler:
     def schedule(self, drafts: dict[int, Ints] | None = None) -> StepPlan | None:
         """Plan a step, and count its tokens as computed. `drafts` maps slots with no step in flight to guesses."""
         preemptions = self.preemptions
+        if self.states:
+            self.states.settle()
         slots, counts = self._continue_running(drafts or {})
+        if self.states:
+            self.states.plan_snapshots(slots, counts)
         admitted: list[tuple[int, int]] = []
         # A sequence preempted just now may have a token in flight, and must not return before it is read.
         if self.waiting and self.preemptions == preemptions:
@@ -82,9 +92,16 @@ class Scheduler:
             slots, counts = np.concatenate([slots, new_slots], dtype=np.intp), np.concatenate([counts, new_counts])
         return self._plan(slots, counts) if len(slots) else None
 
+    def forget_prefixes(self) -> None:
+        self.memory.forget_prefixes()
+        if self.states:
+            self.states.forget_prefixes()
+
     def audit(self) -> None:
         table = self.table
-        self.memory.pool.audit(page for slot in table.sequences for page in table.held_pages(slot))
+        self.memory.pool.audit(page for slot in table.sequences for page in self.memory.held_pages(slot))
+        if self.states:
+            self.states.audit(self.running)
         seated = {sequence.slot for sequence in self.sequences.values()} - {NO_SLOT}
         running = {sequence.slot for key, sequence in self.sequences.items() if key not in self.waiting}
         if seated != table.sequences.keys() or sorted(running) != sorted(self.running.tolist()):
@@ -95,16 +112,19 @@ class Scheduler:
         if self.limits.rope_switch is not None:
             self._restart_past_rope_switch(self.limits.rope_switch)
         slots = self.running
+        if self.limits.groups.windowed:
+            self.memory.slide_windows(slots)
         lengths = table.lengths[slots] + table.pending[slots]
         counts = np.maximum(lengths - table.computed[slots], 0) * (lengths < table.limits[slots])
         if counts.sum() > self.limits.step_tokens:
             counts = np.clip(self.limits.step_tokens - (counts.cumsum(dtype=np.int32) - counts), 0, counts)
         extra = self.memory.shortfall(slots, counts)
-        if extra.any():
+        if np.count_nonzero(extra):
             while extra.sum() > self.memory.pool.available:
                 self._preempt(int(slots[-1]))
                 slots, counts, extra = slots[:-1], counts[:-1], extra[:-1]
-            self.memory.grow(slots, extra)
+            short = extra.nonzero()[0]
+            self.memory.grow(slots[short], counts[short])
         self._running = slots
         if drafts:
             self._add_drafts(slots, counts, drafts)
@@ -117,19 +137,19 @@ class Scheduler:
         budget = self.limits.step_tokens - int(counts.sum())
         for index, slot in enumerate(slots.tolist()):
             length = table.lengths.item(slot)
-            if slot not in drafts or counts.item(index) != 1 or table.computed.item(slot) != length - 1:
+            if slot not in drafts or not 0 < counts.item(index) == length - table.computed.item(slot):
                 continue
             held = table.page_counts.item(slot) * page_size
-            end = min(table.limits.item(slot) - 1, held + self.memory.pool.available * page_size, length + budget)
+            spare = self.memory.pool.available // self.limits.groups.count * page_size
+            end = min(table.limits.item(slot) - 1, held + spare, length + budget)
             if switch is not None and length <= switch:
                 end = min(end, switch)
             guess = drafts[slot][: max(0, end - length)]
             table.tokens[slot, length : length + len(guess)] = guess
-            counts[index] = 1 + len(guess)
+            counts[index] += len(guess)
             budget -= len(guess)
             if length + len(guess) > held:
-                own = slice(index, index + 1)
-                self.memory.grow(slots[own], self.memory.shortfall(slots[own], counts[own]))
+                self.memory.grow(slots[index : index + 1], counts[index : index + 1])
 
     def _restart_past_rope_switch(self, switch: int) -> None:
         table, slots = self.table, self.running
@@ -139,6 +159,8 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         self.memory.detach(sequence)
+        if self.states:
+            self.states.detach(sequence.slot)
         self.adapters.release(sequence.request.adapter)
 
     def _preempt(self, slot: int) -> None:
@@ -159,30 +181,40 @@ class Scheduler:
             if (is_new and not table.has_free_slot) or not self.adapters.has_room_for(request.adapter):
                 break
             if reserved is None:
-                remaining = table.limits[running] - table.lengths[running]
-                reserved = self._forecast.peak_growth(remaining, table.page_counts[running])
+                reserved = self._forecast.peak_growth(table, running)
             length = len(request.prompt_token_ids) if is_new else int(table.lengths[sequence.slot])
             switch = self.limits.rope_switch
             rotation_offset = switch if switch is not None and length > switch else 0
-            found = memory.find_prefix(sequence, length, rotation_offset)
-            if request.params.prompt_logprobs is not None and length == len(request.prompt_token_ids):
-                found = []  # A cached position has no logits.
-            needed = memory.pages_for(length) - len(found) + memory.pool.count_unheld(found)
-            reserved += self._forecast.pages_to_come(table.limit_of(request) - length)
+            if (prefix := self._find_prefix(sequence, length, rotation_offset)) is None:
+                break
+            needed = memory.pages_needed(prefix, length, self.limits.step_tokens)
+            reserved += self._forecast.pages_to_come(length, table.limit_of(request))
             if (len(running) or admitted) and needed + reserved > memory.pool.available:
                 break
 
             del self.waiting[request.id]
+            cached = prefix.end * memory.page_size
             if is_new:
-                self._seat(sequence, len(found) * memory.page_size)
+                self._seat(sequence, cached)
             table.rotation_offsets[sequence.slot] = rotation_offset
             table.adapter_slots[sequence.slot] = self.adapters.acquire(request.adapter)
-            memory.attach(sequence, found, length)
-            count = min(length - len(found) * memory.page_size, budget)
-            memory.publish(sequence, len(found) * memory.page_size + count)
+            count = min(length - cached, budget)
+            memory.attach(sequence, prefix, length, count)
+            if self.states:
+                self.states.attach(sequence, prefix, count)
             admitted.append((sequence.slot, count))
             budget -= count
         return admitted
+
+    def _find_prefix(self, sequence: Sequence, length: int, rotation_offset: int) -> Prefix | None:
+        """Where the sequence can start. None if it should wait a step for recurrent state."""
+        request = sequence.request
+        # The last token is always computed, since it gives the logits. A cached position has none.
+        scored = request.params.prompt_logprobs is not None and length == len(request.prompt_token_ids)
+        keys = self.memory.prefix_keys(sequence, 0 if scored else length - 1, rotation_offset)
+        if self.states:
+            return self.states.find_prefix(keys, worth_a_wait=self.limits.step_tokens // 8)
+        return self.memory.find_prefix(keys)
 
     def _seat(self, sequence: Sequence, cached_tokens: int) -> None:
         self.table.occupy(sequence)
@@ -192,7 +224,7 @@ class Scheduler:
         self.prefix_hit_tokens += cached_tokens
 
     def _plan(self, slots: Ints, counts: Ints) -> StepPlan:
-        table, page_size = self.table, self.limits.page_size
+        table = self.table
         firsts, lengths, pending = table.computed[slots], table.lengths[slots], table.pending[slots]
         ends = firsts + counts
         owners, token_ends = slots.repeat(counts), counts.cumsum()
@@ -202,7 +234,12 @@ class Scheduler:
             token_ids[token_ends[unread] - 1] = -1 - slots[unread]
         logit_counts = np.maximum(ends - lengths - pending + 1, 0)
         for index in (firsts + 1 < lengths).nonzero()[0].tolist():
-            self.memory.publish(table.sequences[slots[index]], int(ends[index]))
+            self.memory.publish(table.sequences[slots[index]], min(ends.item(index), lengths.item(index)))
+        state_rows = None
+        if self.states:
+            # State cannot be rolled back, so it stops short of the drafts. Those accepted are computed again.
+            ends = np.minimum(ends, lengths + pending)
+            state_rows = self.states.take_rows(slots, counts, ends - firsts)
         table.computed[slots] = ends
         table.pending[slots] = pending + (logit_counts > 0)
         return StepPlan(
@@ -213,7 +250,8 @@ class Scheduler:
             logit_counts=logit_counts,
             token_ids=token_ids,
             rotation_rows=positions + table.rotation_offsets[owners],
-            cache_slots=table.pages[owners, positions // page_size] * page_size + positions % page_size,
+            cache_slots=self.memory.cache_slots(owners, positions),
             page_updates=self.memory.take_updates(),
             adapter_slots=table.adapter_slots[slots] if self.adapters.in_use else None,
+            state_rows=state_rows,
         )

@@ -23,10 +23,12 @@ class Sequence:
     # The root key, then one for each full page hashed so far. The first `published` pages are findable.
     page_keys: list[bytes] = field(default_factory=list)
     published: int = 0
+    # The key of its latest snapshot of recurrent state past the prompt, which the next one replaces.
+    rolling_key: bytes | None = None
 
 
 class SlotTable:
-    def __init__(self, slots: int, max_length: int, page_size: int) -> None:
+    def __init__(self, slots: int, max_length: int, page_size: int, groups: int = 1) -> None:
         self.max_length = max_length
         self.sequences: dict[int, Sequence] = {}
         self._free = list(reversed(range(slots)))
@@ -37,8 +39,11 @@ class SlotTable:
 
         # Zeroed memory is committed only where it is written, so long contexts cost nothing until they are used.
         self.tokens = np.zeros((slots, max_length), np.int32)
-        self.pages = np.zeros((slots, -(-max_length // page_size)), np.int32)
+        self.pages = np.zeros((groups, slots, -(-max_length // page_size)), np.int32)
+        # A running sequence spans `page_counts` pages. The full group holds them all, a window group only a range.
         self.page_counts = column()
+        self.window_firsts = column()
+        self.window_ends = column()
         self.serials = column(np.int64)
         self.request_ids = column(np.int64)
         self.prompt_lengths = column()
@@ -76,6 +81,3 @@ class SlotTable:
 
     def known_tokens(self, slot: int) -> Ints:
         return self.tokens[slot, : self.lengths[slot]]
-
-    def held_pages(self, slot: int) -> list[int]:
-        return self.pages[slot, : self.page_counts[slot]].tolist()
