@@ -1,7 +1,6 @@
 """One step, as plain arrays: what the scheduler plans, what is sampled, and what comes back."""
 
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +11,6 @@ Floats = NDArray[np.float32]
 
 # Returned in place of a token when a row's logits are NaN or infinite.
 NO_TOKEN = -1
-NO_STATE = -1
-EMPTY_STATE_ROW = (0, 0, NO_STATE, *(0, NO_STATE) * 3)
-
-
-class StateField(IntEnum):
-    FIRST_TOKEN = 0
-    COUNT = 1
-    SOURCE = 2
-
 
 # A sequence's row for recurrent layers: its first token in the step, its count of tokens, and the entry that its state
 # starts from. Then come pairs of an end and an entry, which gets the state after that many of the tokens.
@@ -29,6 +19,7 @@ MAX_STATE_STORES = 3
 STATE_FIELDS = 12
 # As a source it means zeros, and as a destination that nothing is stored.
 NO_STATE = -1
+EMPTY_STATE_ROW = (0, 0, NO_STATE, *(0, NO_STATE) * MAX_STATE_STORES, 0, 0, 0)
 
 
 @dataclass(slots=True)
@@ -51,6 +42,7 @@ class StepPlan:
     page_updates: Ints
     # For each sequence, its adapter's slot on the device or -1. None if no sequence has one.
     adapter_slots: Ints | None = None
+    # [sequences, STATE_FIELDS]. None if no layer is recurrent.
     state_rows: Ints | None = None
 
 

@@ -8,7 +8,14 @@ import numpy as np
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError
 from everyflop.core.speculation import SpeculationConfig
-from everyflop.core.step import EMPTY_STATE_ROW, Ints, StateField, StepPlan
+from everyflop.core.step import (
+    EMPTY_STATE_ROW,
+    STATE_COUNT,
+    STATE_FIRST_TOKEN,
+    STATE_SOURCE,
+    Ints,
+    StepPlan,
+)
 from everyflop.engine.sampling import SamplingState
 from everyflop.models.config import read_spec
 from everyflop.models.hub import resolve_model
@@ -103,8 +110,8 @@ def _part_of(plan: StepPlan, chosen: Ints, starts: Ints, skipped: Ints, ends: In
     state_rows = None
     if plan.state_rows is not None:
         state_rows = np.tile(np.array(EMPTY_STATE_ROW, np.int32), (len(chosen), 1))
-        state_rows[:, StateField.FIRST_TOKEN], state_rows[:, StateField.COUNT] = token_ends - counts, counts
-        state_rows[:, StateField.SOURCE] = plan.state_rows[chosen, StateField.SOURCE]
+        state_rows[:, STATE_FIRST_TOKEN], state_rows[:, STATE_COUNT] = token_ends - counts, counts
+        state_rows[:, STATE_SOURCE] = plan.state_rows[chosen, STATE_SOURCE]
     return StepPlan(
         slots=plan.slots[chosen],
         serials=plan.serials[chosen],

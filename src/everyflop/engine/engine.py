@@ -44,6 +44,8 @@ class Engine:
                 prefix_caching=config.enable_prefix_caching,
                 rope_switch=self.cost.spec.rope_switch,
                 adapters=capacity.adapters,
+                groups=capacity.groups,
+                states=capacity.states,
             )
         )
         table = self._scheduler.table
@@ -146,7 +148,7 @@ class Engine:
         )
 
     def reset_prefix_cache(self) -> None:
-        self._scheduler.memory.pool.forget_prefixes()
+        self._scheduler.forget_prefixes()
 
     def audit(self) -> None:
         """Raise unless every page, slot and piece of request state is accounted for."""

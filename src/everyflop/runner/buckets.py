@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from everyflop.core.step import EMPTY_STATE_ROW, StepPlan
+from everyflop.core.step import EMPTY_STATE_ROW, STATE_FIELDS, StepPlan
 from everyflop.kernels.attention_tiles import TILE_FIELDS, Sequences, TilePlanner
 from everyflop.kernels.lora import ADAPTER_TILE_FIELDS, adapter_tile_capacity, fill_adapter_tiles
 from everyflop.kernels.paged_attention import AttentionPlan
@@ -53,7 +53,7 @@ class Bucket:
         self._used_tiles = {planner: planner.capacity(size) for _, planner in set(shape.views) if planner}
         sizes = [size, size, groups * aligned_offsets([size])[-1]]
         sizes.append(adapter_tile_capacity(size, shape.adapters) * ADAPTER_TILE_FIELDS)
-        sizes.append(min(size, slots) * len(EMPTY_STATE_ROW) * shape.recurrent)
+        sizes.append(min(size, slots) * STATE_FIELDS * shape.recurrent)
         sizes += [tiles * TILE_FIELDS for capacity in self._used_tiles.values() for tiles in capacity]
         offsets = aligned_offsets(sizes)
         spans = [slice(offset, offset + words) for offset, words in zip(offsets, sizes, strict=False)]
@@ -61,7 +61,7 @@ class Bucket:
         self._tiles = list(zip(self._used_tiles, tiles[::2], tiles[1::2], strict=True))
         self._padding = np.zeros(offsets[-1], np.int32)
         self._padding[self._cache_slots] = self._padding[self._adapter_tiles] = -1
-        self._padding[self._state_rows].reshape(-1, len(EMPTY_STATE_ROW))[:] = EMPTY_STATE_ROW
+        self._padding[self._state_rows].reshape(-1, STATE_FIELDS)[:] = EMPTY_STATE_ROW
         self._words = torch.tensor(self._padding, device=shape.page_tables.device)
 
     def fill(self, plan: StepPlan) -> None:
@@ -84,14 +84,14 @@ class Bucket:
         self._words.copy_(staging, non_blocking=True)
 
     def batches(self, plan: StepPlan | None = None, adapted: bool = False) -> list[Batch]:
-        """Each layer's views of the buffers. Without `plan`, as for a graph, every tile and row that can be is there."""
+        """Each layer's views of the buffers. Without `plan`, as for a graph, all tiles and rows are there."""
         shape, words = self._shape, self._words
         tokens, rotation_rows = words[self._tokens], words[self._rotation_rows]
         cache_slots = words[self._cache_slots].view(len(shape.page_tables), -1)[:, : self.size]
         adapter_tiles = words[self._adapter_tiles].view(-1, ADAPTER_TILE_FIELDS) if adapted else None
         state_rows = None
         if shape.recurrent:
-            state_rows = words[self._state_rows].view(-1, len(EMPTY_STATE_ROW))[: len(plan.slots) if plan else None]
+            state_rows = words[self._state_rows].view(-1, STATE_FIELDS)[: len(plan.slots) if plan else None]
         sequences = _sequences(plan) if plan else Sequences(*np.empty((3, 0), np.int32))
         tiles: dict[TilePlanner | None, tuple[Tensor, Tensor]] = {None: (words[:0].view(0, TILE_FIELDS),) * 2}
         for planner, short, long in self._tiles:

@@ -61,7 +61,7 @@ def lay_out(spec: ModelSpec, groups: LayerGroups, held: range | None = None) -> 
 
 
 def choose_groups(specs: Sequence[ModelSpec], max_length: int) -> LayerGroups:
-    """The grouping that wastes least, on short sequences and on the longest alike, for models that share page tables."""
+    """The grouping that wastes least, on short and long sequences alike. The models share their page tables."""
     kept = [window for spec in specs for window in _kept_windows(spec).values()]
     windows = [window for window in kept if window and window < max_length]
     if not windows:

@@ -40,9 +40,8 @@ def launch_everything(runner: Runner) -> None:
     probe = replace(decoder, layers=tuple(decoder.layers[index] for index in one_of_each))
     caches = [runner.caches[index] for index in one_of_each]
     for bucket, adapted in product(runner.buckets, runner.paths):
-        probe.forward(
-            [bucket.batch(adapted=adapted)] * len(caches), caches, runner.last_tokens, runner.residual(bucket)
-        )
+        batches = bucket.batches(adapted=adapted)
+        probe.forward([batches[index] for index in one_of_each], caches, runner.last_tokens, runner.residual(bucket))
         if bucket.size <= max(2 * runner.capacity.slots, SCORE_ROWS) and bucket.size <= MAX_GRAPH_TOKENS:
             decoder.logits(runner.residual(bucket))
     runner.hidden.zero_()
@@ -72,7 +71,7 @@ def _capture_graphs(runner: Runner) -> None:
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
-            batches = [bucket.batch(adapted=adapted)] * len(runner.caches)
+            batches = bucket.batches(adapted=adapted)
             runner.decoder.forward(batches, runner.caches, runner.last_tokens, runner.residual(bucket))
         finally:
             graph.capture_end()

@@ -7,13 +7,21 @@ only in the next step, and one that is read stays held until then.
 
 import numpy as np
 
-from everyflop.core.step import EMPTY_STATE_ROW, NO_STATE, Ints, StateField
+from everyflop.core.step import (
+    EMPTY_STATE_ROW,
+    NO_STATE,
+    STATE_COUNT,
+    STATE_FIRST_TOKEN,
+    STATE_SOURCE,
+    STATE_STORES,
+    Ints,
+)
 from everyflop.scheduler.memory import PagedMemory, Prefix
 from everyflop.scheduler.pages import PagePool
 from everyflop.scheduler.table import Sequence, SlotTable
 
 # Where each of a row's three (END, DESTINATION) pairs starts.
-_JUNCTION, _BOUNDARY, _LAST = range(StateField.SOURCE + 1, len(EMPTY_STATE_ROW), 2)
+_JUNCTION, _BOUNDARY, _LAST = range(STATE_STORES, STATE_STORES + 6, 2)
 
 
 class RecurrentStates:
@@ -59,7 +67,7 @@ class RecurrentStates:
             self.pool.share([prefix.snapshot])
             self._in_use.append(prefix.snapshot)
         (self._own[slot],) = self.pool.allocate(1)
-        self._rows[slot, StateField.SOURCE] = prefix.snapshot
+        self._rows[slot, STATE_SOURCE] = prefix.snapshot
         self._junctions[slot] = prefix.junction * page_size
         self._plan_snapshots(sequence, prefix.end * page_size, prefix.end * page_size + count)
 
@@ -77,11 +85,11 @@ class RecurrentStates:
     def take_rows(self, slots: Ints, counts: Ints, known_counts: Ints) -> Ints:
         """A sequence's own entry gets the state after `known_counts` of its tokens."""
         rows, own = self._rows[slots], self._own[slots]
-        rows[:, StateField.FIRST_TOKEN], rows[:, StateField.COUNT] = counts.cumsum() - counts, counts
+        rows[:, STATE_FIRST_TOKEN], rows[:, STATE_COUNT] = counts.cumsum() - counts, counts
         rows[:, _BOUNDARY] = np.maximum(rows[:, _BOUNDARY], rows[:, _JUNCTION])
         rows[:, _LAST], rows[:, _LAST + 1] = known_counts, own
         self._rows[slots] = EMPTY_STATE_ROW
-        self._rows[slots, StateField.SOURCE] = own
+        self._rows[slots, STATE_SOURCE] = own
         return rows
 
     def forget_prefixes(self) -> None:
