@@ -10,7 +10,6 @@ import torch
 from scipy.stats import chisquare
 
 from everyflop import EveryflopError, LoRARequest, SamplingParams, StructuredOutputsParams
-from everyflop.engine import speculation
 from everyflop.engine.drafters import look_up
 from tests.adapters import save_adapter
 from tests.engine.common import exactly, open_llm, random_ids, run, tokens
@@ -18,14 +17,6 @@ from tests.oracle import all_logprobs, load_oracle
 from tests.tiny import FAMILIES, save_tiny_model
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 4}
-
-
-@pytest.fixture
-def always_drafting(monkeypatch):
-    """When to draft depends on measured step times, which no test may."""
-    for name in ("FIRST_OVERHEAD", "LEAST_CHANCE", "LONGEST_PAUSE_STEPS"):
-        monkeypatch.setattr(speculation, name, 0)
-    monkeypatch.setattr(speculation, "_follow", lambda *values: 0)
 
 
 @pytest.fixture(scope="module")

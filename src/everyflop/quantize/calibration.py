@@ -25,7 +25,7 @@ from everyflop.models.products import Product, model_products
 from everyflop.models.quantized.matrix import Matrix, fused_weight
 from everyflop.models.spec import ModelSpec
 from everyflop.quantize.windows import read_windows
-from everyflop.runner.buckets import Bucket
+from everyflop.runner.buckets import Bucket, LayerView, StepShape
 from everyflop.runner.sizing import GPU_PAGE_SIZE
 
 WINDOW_TOKENS = 1024
@@ -132,10 +132,11 @@ def _one_window(spec: AttentionSpec, hidden: Tensor) -> tuple[Batch, KVCache]:
         logit_counts=zero,
         token_ids=np.zeros_like(positions),
         rotation_rows=positions,
-        cache_slots=positions,
+        cache_slots=positions[None],
         page_updates=np.empty((2, 0), np.int32),
     )
     planner = tile_planner(chip, spec.heads, spec.kv_heads, hidden.dtype, spec.head_dim, spec.window) if chip else None
-    bucket = Bucket(length, planner, torch.arange(pages, dtype=torch.int32, device=hidden.device)[None])
+    page_tables = torch.arange(pages, dtype=torch.int32, device=hidden.device)[None, None]
+    bucket = Bucket(length, StepShape([LayerView(0, planner)], page_tables))
     bucket.fill(plan)
-    return bucket.batch(plan), KVCache(keys, values)
+    return bucket.batches(plan)[0], KVCache(keys, values)
