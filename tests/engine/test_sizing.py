@@ -87,11 +87,11 @@ def test_windows_let_a_context_fit_that_whole_layers_would_not(capacity):
 
 
 def test_a_context_that_does_not_fit_is_cut_to_the_longest_that_does(capacity):
-    fitted = capacity(GEMMA_3, 51, num_gpu_blocks_override=2000)
+    fitted = capacity(GEMMA_3, 51, num_gpu_blocks_override=3000)
     # The window and a step of 8,192 tokens lie on at most 289 pages, in each of six groups.
-    assert fitted.max_length == (2000 - 6 * 289) * 32
-    with pytest.raises(ModelError, match="the KV cache holds 8,512 tokens"):
-        capacity(GEMMA_3, 51, num_gpu_blocks_override=2000, max_model_len=9000)
+    assert fitted.max_length == (3000 - 6 * 289) * 32
+    with pytest.raises(ModelError, match="the KV cache holds 40,512 tokens"):
+        capacity(GEMMA_3, 51, num_gpu_blocks_override=3000, max_model_len=50_000)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_repeats_next_turns_and_shared_starts_hit_the_cache(folders, name):
 
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_preempted_requests_match_transformers(folders, name):
-    pages = {"mistral": 7, "gemma3": 22, "gemma4": 16, "qwen3.5": 9}[name]
+    pages = {"mistral": 7, "gemma3": 22, "gemma4": 12, "qwen3.5": 9}[name]
     llm = open_llm(
         folders[name], num_gpu_blocks_override=pages, max_model_len=80, max_num_batched_tokens=32, async_scheduling=True
     )
