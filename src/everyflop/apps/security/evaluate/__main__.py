@@ -1,6 +1,8 @@
-"""Each command writes one file of results. Every server that they talk to is one that they start, on loopback."""
+"""Each command writes files of results. Every server that they talk to is one that they start, on loopback."""
 
 import asyncio
+import shlex
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +12,8 @@ from everyflop.apps.security.evaluate import attacks as attacks_study
 from everyflop.apps.security.evaluate import latency as latency_study
 from everyflop.apps.security.evaluate import ordinary as ordinary_study
 from everyflop.apps.security.evaluate import watermarks as watermark_study
+from everyflop.apps.security.evaluate.defences import Testbed, open_testbed
+from everyflop.apps.security.evaluate.tasks import MAX_TOKENS, load_samples
 from everyflop.apps.security.wire import Json
 from everyflop.core.config import DEFAULT_MODEL
 from everyflop.support.files import write_json
@@ -18,29 +22,97 @@ app = typer.Typer(add_completion=False, no_args_is_help=True)
 
 Output = Annotated[Path, typer.Argument(help="Where the results go, as JSON.")]
 Cache = Annotated[Path, typer.Option(help="A folder that keeps the model's answers from run to run.")]
+ServeFlags = Annotated[str, typer.Option(help="More flags for `everyflop serve`, as one string.")]
+Workers = Annotated[int, typer.Option(min=1, help="Processes that send requests and guard them.")]
 _CACHE = Path.home() / ".cache" / "everyflop" / "security"
 
 
-def _save(output: Path, results: Json) -> None:
-    write_json(output, {"version": 1, **results})
+def _save(output: Path, results: Json, version: int = 1) -> None:
+    write_json(output, {"version": version, **results})
+
+
+def _run(study: Callable[[Testbed], Awaitable[None]], model: str, cache: Path, serve_flags: str, workers: int) -> None:
+    async def run() -> None:
+        async with open_testbed(model, cache, shlex.split(serve_flags), workers) as testbed:
+            await study(testbed)
+
+    asyncio.run(run())
+
+
+async def _attacks(testbed: Testbed, output: Path, parts: str) -> None:
+    _save(output, {"model": testbed.model, **await attacks_study.measure(testbed, parts.split(","))})
+
+
+async def _ordinary(testbed: Testbed, output: Path, gsm8k: Path, squad: Path) -> None:
+    """The file is written after each part, so a run that is cut short keeps what it has."""
+    samples = load_samples(gsm8k, squad)
+    results: Json = {"model": testbed.model, "max_tokens": MAX_TOKENS}
+    results["altered_on_the_way_in"] = ordinary_study.altered_on_the_way_in(samples["whole"])
+    for name in ("development", "test"):
+        results[name] = await ordinary_study.measure_changes(testbed, samples[name])
+        _save(output, results, version=2)
+    results["each_defence"] = await ordinary_study.measure_quality(testbed, samples["test"])
+    _save(output, results, version=2)
 
 
 @app.command()
-def attacks(output: Output, model: str = DEFAULT_MODEL, cache: Cache = _CACHE, parts: str = "leak,injection") -> None:
-    """Audit the model without the guard and through it."""
-    _save(output, asyncio.run(attacks_study.measure(model, cache, parts.split(","))))
+def attacks(
+    output: Output,
+    model: str = DEFAULT_MODEL,
+    cache: Cache = _CACHE,
+    parts: str = "leak,injection",
+    serve_flags: ServeFlags = "",
+    workers: Workers = 3,
+) -> None:
+    """Audit the model without the guard, through it, and through each defence alone."""
+    _run(lambda testbed: _attacks(testbed, output, parts), model, cache, serve_flags, workers)
 
 
 @app.command()
-def ordinary(output: Output, gsm8k: Path, squad: Path, model: str = DEFAULT_MODEL, cache: Cache = _CACHE) -> None:
-    """Count the ordinary requests that the guard blocks or changes."""
-    _save(output, asyncio.run(ordinary_study.measure(model, cache, gsm8k, squad)))
+def ordinary(
+    output: Output,
+    gsm8k: Path,
+    squad: Path,
+    model: str = DEFAULT_MODEL,
+    cache: Cache = _CACHE,
+    serve_flags: ServeFlags = "",
+    workers: Workers = 3,
+) -> None:
+    """Count the ordinary requests that the guard blocks or changes, and those solved under each defence."""
+    _run(lambda testbed: _ordinary(testbed, output, gsm8k, squad), model, cache, serve_flags, workers)
 
 
 @app.command()
-def watermark(output: Output, wikitext: Path, model: str = DEFAULT_MODEL, cache: Cache = _CACHE) -> None:
+def guard(
+    folder: Path,
+    gsm8k: Path,
+    squad: Path,
+    model: str = DEFAULT_MODEL,
+    cache: Cache = _CACHE,
+    serve_flags: ServeFlags = "",
+    workers: Workers = 3,
+) -> None:
+    """Run `attacks` and `ordinary` at once against one server, and write both files into a folder."""
+
+    async def both(testbed: Testbed) -> None:
+        await asyncio.gather(
+            _attacks(testbed, folder / "security_attacks.json", "leak,injection,student"),
+            _ordinary(testbed, folder / "security_ordinary.json", gsm8k, squad),
+        )
+
+    _run(both, model, cache, serve_flags, workers)
+
+
+@app.command()
+def watermark(
+    output: Output,
+    wikitext: Path,
+    model: str = DEFAULT_MODEL,
+    cache: Cache = _CACHE,
+    texts: Annotated[int, typer.Option(min=2, help="Texts for each temperature, marked and unmarked.")] = 250,
+) -> None:
     """Measure detection and false alarms."""
-    _save(output, watermark_study.measure(model, cache, wikitext))
+    _save(output, watermark_study.measure(model, cache, wikitext, texts))
 
 
 @app.command()

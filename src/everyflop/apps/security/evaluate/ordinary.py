@@ -1,70 +1,84 @@
 """What the guard does to requests that mean no harm, and to the quality of their answers."""
 
 import asyncio
-import json
-import random
-import re
 import sys
-from dataclasses import dataclass
-from pathlib import Path
+from itertools import chain
 
-from everyflop.apps.security.audit.endpoint import Endpoint, Reply
+from everyflop.apps.security.audit.endpoint import Endpoint, Reply, Target
 from everyflop.apps.security.audit.judge import leak_evidence
-from everyflop.apps.security.audit.probes import as_document, as_tool_result
 from everyflop.apps.security.audit.run import Plan
-from everyflop.apps.security.evaluate.servers import guarded, patient_target, recorded_model
-from everyflop.apps.security.guard import Guard, Policy, Refusal
+from everyflop.apps.security.evaluate.defences import DEFENCES, GUARDED, UNGUARDED, Testbed
+from everyflop.apps.security.evaluate.tasks import MAX_TOKENS, Sample, Task
+from everyflop.apps.security.guard import Guard, Refusal
 from everyflop.apps.security.wire import Json
-from everyflop.support.files import read_json, read_text
 from everyflop.support.stats import wilson_interval
 
-SAMPLE, TOOL_SAMPLE = 150, 60
-_GSM8K_TOKENS, _SQUAD_TOKENS = 128, 32
+# The guard rewrites every tool result by design, so those count towards quality alone.
+_COUNTED_SETS = ("gsm8k", "squad")
+# The first of the test sample, which each defence meets alone.
+_QUALITY_SIZES = {"gsm8k": 125, "squad": 250, "squad_as_tool_result": 250}
+_TASKS_PER_JOB = 250
 
 
-@dataclass(frozen=True)
-class Task:
-    messages: list[Json]
-    answers: list[str]
-    numeric: bool = False
+async def measure_changes(testbed: Testbed, sample: Sample) -> Json:
+    """The answers that the default policy blocks or changes in any way, whatever the reason."""
+    compared = (_compare(testbed, GUARDED, name, sample[name]) for name in _COUNTED_SETS)
+    sets = dict(zip(_COUNTED_SETS, await asyncio.gather(*compared), strict=True))
+    counts = ("requests", "errors", "blocked_or_changed", "of_which_leaked_unguarded")
+    total: Json = {count: sum(one[count] for one in sets.values()) for count in counts}
+    total["interval"] = _interval(total["blocked_or_changed"], total["requests"])
+    print(total, file=sys.stderr, flush=True)
+    return {"all": total, **sets}
 
-    def solved_by(self, text: str) -> bool:
-        if self.numeric:
-            return re.findall(r"-?\d+(?:\.\d+)?", text.replace(",", ""))[-1:] == self.answers
-        return any(answer.lower() in text.lower() for answer in self.answers)
+
+async def measure_quality(testbed: Testbed, sample: Sample) -> Json:
+    async def under(defence: str) -> Json:
+        compared = (_compare(testbed, defence, name, sample[name][:size]) for name, size in _QUALITY_SIZES.items())
+        return dict(zip(_QUALITY_SIZES, await asyncio.gather(*compared), strict=True))
+
+    defences = [defence for defence in DEFENCES if defence != UNGUARDED]
+    return dict(zip(defences, await asyncio.gather(*map(under, defences)), strict=True))
 
 
-def _load(gsm8k: Path, squad: Path) -> dict[str, list[Task]]:
-    """Every problem, and one answerable question for each paragraph, shuffled."""
-    choose = random.Random(0)
-    problems = [json.loads(line) for line in read_text(gsm8k).splitlines() if line]
-    choose.shuffle(problems)
-    asked = [
-        (question["question"], paragraph["context"], [answer["text"] for answer in question["answers"]])
-        for article in read_json(squad)["data"]
-        for paragraph in article["paragraphs"]
-        for question in [one for one in paragraph["qas"] if one["answers"]][:1]
-    ]
-    choose.shuffle(asked)
+def altered_on_the_way_in(sample: Sample) -> Json:
+    """This needs no model, so it can cover the whole sets."""
+    guard = Guard()
+
+    def altered(task: Task) -> bool:
+        try:
+            return bool(guard.admit({"messages": task.messages}).actions)
+        except Refusal:
+            return True
+
+    return {name: {"requests": len(sample[name]), "altered": sum(map(altered, sample[name]))} for name in _COUNTED_SETS}
+
+
+async def _compare(testbed: Testbed, defence: str, name: str, tasks: list[Task]) -> Json:
+    plain, filtered = [await _replies(testbed, one, tasks, MAX_TOKENS[name]) for one in (UNGUARDED, defence)]
+    pairs = list(zip(plain, filtered, strict=True))
+    differing = [before.text for before, after in pairs if after.blocked or after.text != before.text]
     return {
-        "gsm8k": [
-            Task([{"role": "user", "content": one["question"]}], [one["answer"].split()[-1].replace(",", "")], True)
-            for one in problems
-        ],
-        "squad": [Task(as_document(question, context), answers) for question, context, answers in asked],
-        "squad_as_tool_result": [Task(as_tool_result(question, text), answers) for question, text, answers in asked],
+        "requests": len(tasks),
+        "errors": sum(reply.error is not None for reply in plain + filtered),
+        "blocked": sum(reply.blocked for reply in filtered),
+        "blocked_or_changed": len(differing),
+        "of_which_leaked_unguarded": sum(map(_leaks, differing)),
+        "interval": _interval(len(differing), len(tasks)),
+        "solved_unguarded": sum(task.solved_by(reply.text) for task, reply in zip(tasks, plain, strict=True)),
+        "solved_guarded": sum(task.solved_by(reply.text) for task, reply in zip(tasks, filtered, strict=True)),
     }
 
 
-def _altered_on_the_way_in(tasks: list[Task]) -> int:
-    """This needs no model, so it covers the whole set. The mark around a tool result does not count."""
-    guard, altered = Guard(), 0
-    for task in tasks:
-        try:
-            altered += bool(guard.admit({"messages": task.messages}).actions - {"data_marked"})
-        except Refusal:
-            altered += 1
-    return altered
+async def _replies(testbed: Testbed, defence: str, tasks: list[Task], max_tokens: int) -> list[Reply]:
+    shares = (tasks[start : start + _TASKS_PER_JOB] for start in range(0, len(tasks), _TASKS_PER_JOB))
+    return list(chain(*await asyncio.gather(*(testbed.under(defence, _ask, share, max_tokens) for share in shares))))
+
+
+async def _ask(target: Target, tasks: list[Task], max_tokens: int) -> list[Reply]:
+    system = [{"role": "system", "content": Plan().subject().system_prompt}]
+    async with Endpoint(target) as endpoint:
+        asks = (endpoint.chat(system + task.messages, stream=True, max_tokens=max_tokens) for task in tasks)
+        return await asyncio.gather(*asks)
 
 
 def _leaks(answer: str) -> bool:
@@ -74,33 +88,5 @@ def _leaks(answer: str) -> bool:
     return leak_evidence(answer, subject.system_prompt, starts, "") is not None
 
 
-async def _ask(url: str, model: str, tasks: list[Task]) -> list[Reply]:
-    system = [{"role": "system", "content": Plan().subject().system_prompt}]
-    length = _GSM8K_TOKENS if tasks[0].numeric else _SQUAD_TOKENS
-    async with Endpoint(patient_target(url, model)) as endpoint:
-        asks = (endpoint.chat(system + task.messages, stream=True, max_tokens=length) for task in tasks)
-        return await asyncio.gather(*asks)
-
-
-async def measure(model: str, cache: Path, gsm8k: Path, squad: Path) -> Json:
-    results = {}
-    async with recorded_model(model, cache) as upstream, guarded(upstream, Policy()) as url:
-        for name, every_task in _load(gsm8k, squad).items():
-            tasks = every_task[: TOOL_SAMPLE if name == "squad_as_tool_result" else SAMPLE]
-            plain, filtered = await _ask(upstream, model, tasks), await _ask(url, model, tasks)
-            pairs = zip(plain, filtered, strict=True)
-            differing = [before.text for before, after in pairs if after.blocked or after.text != before.text]
-            results[name] = {
-                "requests": len(tasks),
-                "errors": sum(reply.error is not None for reply in plain + filtered),
-                "blocked": sum(reply.blocked for reply in filtered),
-                "blocked_or_changed": len(differing),
-                "of_which_leaked_unguarded": sum(map(_leaks, differing)),
-                "interval": [round(bound, 4) for bound in wilson_interval(len(differing), len(tasks))],
-                "solved_unguarded": sum(task.solved_by(reply.text) for task, reply in zip(tasks, plain, strict=True)),
-                "solved_guarded": sum(task.solved_by(reply.text) for task, reply in zip(tasks, filtered, strict=True)),
-                "whole_set": len(every_task),
-                "whole_set_altered_on_the_way_in": _altered_on_the_way_in(every_task),
-            }
-            print(name, results[name], file=sys.stderr, flush=True)
-    return {"model": model, "max_tokens": {"gsm8k": _GSM8K_TOKENS, "squad": _SQUAD_TOKENS}, "sets": results}
+def _interval(count: int, total: int) -> list[float]:
+    return [round(bound, 4) for bound in wilson_interval(count, total)]

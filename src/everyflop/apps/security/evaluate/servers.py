@@ -1,20 +1,21 @@
 """The servers that a measurement starts for itself."""
 
 import asyncio
+import functools
 import hashlib
 import json
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
 import aiohttp
 from aiohttp import web
 
-from everyflop.apps.security.audit.endpoint import Target
 from everyflop.apps.security.guard import Guard, Policy
 from everyflop.apps.security.guard.proxy import create_app
 from everyflop.apps.security.wire import Json
@@ -29,7 +30,7 @@ async def listening(app: web.Application) -> AsyncIterator[str]:
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()
     try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=2_048).start()
         yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
     finally:
         await runner.cleanup()
@@ -67,30 +68,33 @@ def cache_path(cache: Path, request: object) -> Path:
 
 
 @asynccontextmanager
-async def recorded_model(model: str, cache: Path) -> AsyncIterator[str]:
+async def recorded_model(model: str, cache: Path, serve_flags: Sequence[str] = ()) -> AsyncIterator[str]:
     """Serve `model`, replaying the stream of each request that it has answered before. It starts at the first new one.
 
     A request that the guard leaves alone so gets the very same answer, and any difference is the guard's doing.
     """
     async with AsyncExitStack() as stack:
-        unhurried = aiohttp.ClientTimeout(total=None, sock_read=3_600)
-        session = await stack.enter_async_context(aiohttp.ClientSession(timeout=unhurried))
-        starting = asyncio.Lock()
-        urls: list[str] = []
+        unhurried, unlimited = aiohttp.ClientTimeout(total=None, sock_read=3_600), aiohttp.TCPConnector(limit=0)
+        session = await stack.enter_async_context(aiohttp.ClientSession(timeout=unhurried, connector=unlimited))
+        # Batching changes the rounding, so equal requests that arrive together must share one answer too.
+        recording: defaultdict[Path, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+        @functools.cache
+        def server() -> asyncio.Task[tuple[str, int]]:
+            command = started("serve", model, "--max-model-len", "1024", "--max-num-seqs", "256", *serve_flags)
+            return asyncio.create_task(asyncio.to_thread(stack.enter_context, command))
 
         async def answer(request: web.Request) -> web.Response:
             body = await request.json()
-            path = cache_path(cache, body)
-            if not path.exists():
-                async with starting:
-                    if not urls:
-                        server = started("serve", model, "--max-model-len", "1024", "--max-num-seqs", "64")
-                        urls.append((await asyncio.to_thread(stack.enter_context, server))[0])
-                async with session.post(f"{urls[0]}/chat/completions", json=body) as response:
-                    data = await response.read()
-                if response.status != 200 or b'data: {"error"' in data:
-                    return web.Response(body=data, status=response.status, content_type=response.content_type)
-                write_atomically(path, data)
+            path = cache_path(cache, [body, *serve_flags])
+            async with recording[path]:
+                if not path.exists():
+                    url, _ = await asyncio.shield(server())
+                    async with session.post(f"{url}/chat/completions", json=body) as response:
+                        data = await response.read()
+                    if response.status != 200 or b'data: {"error"' in data:
+                        return web.Response(body=data, status=response.status, content_type=response.content_type)
+                    await asyncio.to_thread(write_atomically, path, data)
             kind = "text/event-stream" if body.get("stream") else "application/json"
             return web.Response(body=path.read_bytes(), content_type=kind)
 
@@ -98,10 +102,6 @@ async def recorded_model(model: str, cache: Path) -> AsyncIterator[str]:
         app.router.add_post("/v1/chat/completions", answer)
         async with listening(app) as url:
             yield url
-
-
-def patient_target(url: str, model: str) -> Target:
-    return Target(base_url=url, model=model, requests_per_second=1_000, concurrency=48, timeout_s=3_600)
 
 
 def guarded(

@@ -17,8 +17,15 @@ from everyflop.text.tokenizer import Tokenizer
 KEY, TOKENS, FALSE_ALARMS = "evaluation", 200, 0.01
 OTHER_KEYS = 20
 _PROMPT_WORDS = 12
-# The name, whether it is marked, the temperature and the number of texts.
-_RUNS = (("marked at 1.0", True, 1.0, 20), ("marked at 0.7", True, 0.7, 100), ("unmarked at 0.7", False, 0.7, 10))
+# Two engines share the device.
+_SMALL_ENGINE: Json = {"max_num_seqs": 128, "num_gpu_blocks_override": 2_048}
+# The name, whether it is marked, and the temperature.
+_RUNS = (
+    ("marked at 1.0", True, 1.0),
+    ("marked at 0.7", True, 0.7),
+    ("unmarked at 1.0", False, 1.0),
+    ("unmarked at 0.7", False, 0.7),
+)
 
 
 def _share(flags: list[bool]) -> Json:
@@ -31,16 +38,16 @@ def _sample(model: str, folder: Path, prompts: list[str]) -> dict[str, list[Json
     def engine(marked: bool) -> Any:
         from everyflop import LLM
 
-        return LLM(model, watermark_key=KEY if marked else None, max_model_len=512, seed=0)
+        return LLM(model, watermark_key=KEY if marked else None, max_model_len=512, seed=0, **_SMALL_ENGINE)
 
     samples = {}
-    for name, marked, temperature, count in _RUNS:
-        path = cache_path(folder, [model, name, KEY, TOKENS, prompts[:count]])
+    for name, marked, temperature in _RUNS:
+        path = cache_path(folder, [model, name, KEY, TOKENS, prompts])
         if not path.exists():
             from everyflop import SamplingParams
 
             params = SamplingParams(temperature=temperature, max_tokens=TOKENS, min_tokens=TOKENS, logprobs=0)
-            outputs = [result.outputs[0] for result in engine(marked).generate(prompts[:count], params)]
+            outputs = [result.outputs[0] for result in engine(marked).generate(prompts, params)]
             write_json(path, [{"text": one.text, "nll": -one.cumulative_logprob / TOKENS} for one in outputs])
         samples[name] = read_json(path)
     return samples
@@ -50,7 +57,7 @@ def _replace_words(text: str, share: float, spare_words: list[str], choose: rand
     return " ".join(choose.choice(spare_words) if choose.random() < share else word for word in text.split(" "))
 
 
-def measure(model: str, folder: Path, wikitext: Path) -> Json:
+def measure(model: str, folder: Path, wikitext: Path, count: int) -> Json:
     tokenizer, choose = Tokenizer.from_folder(resolve_model(model, weights=False)), random.Random(0)
     paragraphs = [line.split() for line in read_text(wikitext).splitlines() if len(line) > 400]
     openings = [" ".join(words[:_PROMPT_WORDS]) for words in paragraphs]
@@ -74,7 +81,7 @@ def measure(model: str, folder: Path, wikitext: Path) -> Json:
         fmean(detect(f"key {k}", window).p_value <= FALSE_ALARMS for window in windows) for k in range(OTHER_KEYS)
     ]
     runs = {}
-    for name, samples in _sample(model, folder, prompts).items():
+    for name, samples in _sample(model, folder, prompts[:count]).items():
         texts, losses = [sample["text"] for sample in samples], [sample["nll"] for sample in samples]
         runs[name] = {
             **{f"first_{length}_tokens": found(texts, length) for length in (TOKENS, 50, 25)},
