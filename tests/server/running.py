@@ -29,6 +29,12 @@ def wait_for(condition, what):
     return value
 
 
+def gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def sse(data):
     """The data of each event in a stream's bytes; the end marker stays a string."""
     lines = [line.removeprefix("data: ") for line in data.decode().split("\n") if line.startswith("data: ")]
@@ -40,6 +46,7 @@ class Server:
         self.process = process
         self.model = model
         self.url = None
+        self.headers = {}
         self._log_path = log_path
 
     @property
@@ -56,10 +63,9 @@ class Server:
     def open(self, path, body=None, headers=None, method=None):
         """The response, whatever its status. `body` is bytes, or a value to send as JSON."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, self.headers | (headers or {}), method=method)
         try:
-            return _OPENER.open(
-                urllib.request.Request(self.url + path, data, headers or {}, method=method), timeout=PATIENCE_S
-            )
+            return _OPENER.open(request, timeout=PATIENCE_S)
         except urllib.error.HTTPError as error:
             return error
 

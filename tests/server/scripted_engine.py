@@ -3,6 +3,7 @@
 Run as a module, it is `everyflop serve` with this engine.
 """
 
+import hashlib
 import os
 import re
 import sys
@@ -49,6 +50,24 @@ class ScriptedEngine:
         )
         self.requests = {}
         self.steps = 0
+        self.listener = None
+        self.cached = set()
+
+    def listen(self, listener):
+        """Only now does it keep a prefix cache, of prompts, which never evicts."""
+        self.listener = listener
+
+    def _cache(self, request):
+        """The tokens that were cached already."""
+        prompt = request.prompt_token_ids
+        ends = range(16, len(prompt) + 1, 16) if self.listener else ()
+        keys = [hashlib.sha256(repr((request.cache_salt, prompt[:end])).encode()).digest() for end in ends]
+        hits = len(self.cached.intersection(keys))
+        if keys[hits:]:
+            self.cached.update(keys)
+            parent = keys[hits - 1] if hits else None
+            self.listener.stored(keys[hits:], parent, prompt[16 * hits : 16 * len(keys)], request)
+        return 16 * hits
 
     @property
     def has_work(self):
@@ -71,7 +90,7 @@ class ScriptedEngine:
         for request_id, state in list(islice(self.requests.items(), self.info.max_num_seqs)):
             params = state["request"].params
             if not state["count"]:
-                output.started[request_id] = RequestStart(0, 0.0)
+                output.started[request_id] = RequestStart(self._cache(state["request"]), 0.0)
             if state["count"] == 1 and (stretch := re.search(r"PAUSE:(\d+)\.", state["prompt"])):
                 pause = int(stretch[1])
             elif "FAST" in state["prompt"]:
@@ -101,7 +120,9 @@ class ScriptedEngine:
         )
 
     def reset_prefix_cache(self):
-        pass
+        self.cached.clear()
+        if self.listener:
+            self.listener.cleared()
 
     def audit(self):
         pass

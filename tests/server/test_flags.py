@@ -89,7 +89,13 @@ def test_secrets_come_from_the_environment_and_stay_out_of_the_settings_text(par
 @pytest.mark.parametrize(
     "flags",
     [
-        "--tensor-parallel-size 2",
+        "--cpu-offload-gb 2",
+        "--router-policy nearest",
+        """--kv-events-config '{"endpoint": "http://a:1"}'""",
+        """--kv-events-config '{"replay_endpoint": "tcp://*:65536"}'""",
+        """--kv-events-config '{"buffer_steps": 0}'""",
+        """--kv-events-config '{"topic": "\\ud800"}'""",
+        """--kv-events-config '{"enable_events": true}'""",
         "--lora-modules a=b",
         "--enable-lora --lora-modules nameless",
         "--enable-lora --lora-dir missing",

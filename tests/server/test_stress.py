@@ -7,14 +7,13 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
-import psutil
 import pytest
 
 from everyflop.server.routes import ROUTES
-from everyflop.server.run import exposure_warning
-from tests.server.running import PATIENCE_S, ROOT, running_server, serve_command, sse, wait_for
+from everyflop.server.startup import exposure_warning
+from tests.server.running import PATIENCE_S, ROOT, gone, running_server, serve_command, sse, wait_for
 from tests.server.scripted_engine import say
 
 ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": None}
@@ -33,12 +32,6 @@ def wait_for_sequences(server, running, waiting=0):
         return server.metric("vllm:num_requests_running"), server.metric("vllm:num_requests_waiting")
 
     wait_for(lambda: counts() == (running, waiting), f"{running} running and {waiting} waiting")
-
-
-def gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(server):

@@ -12,7 +12,8 @@ from typer.core import TyperCommand
 
 from everyflop.core.config import DEFAULT_MODEL, EngineConfig
 from everyflop.core.errors import InputError
-from everyflop.server.settings import ServerSettings
+from everyflop.server.kv_events_config import parse_kv_events_config
+from everyflop.server.settings import MAX_REPLICAS, ROUTER_POLICIES, ServerSettings
 from everyflop.server.vllm_flags import read_config, translate
 
 app = typer.Typer(add_completion=False)
@@ -44,6 +45,10 @@ def _text(text: str) -> Any:
 
 def _lora(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Adapters")
+
+
+def _fleet(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Replicas", **options)
 
 
 def _limit(text: str, lowest: float) -> Any:
@@ -103,6 +108,10 @@ def serve(
     step_timeout: Annotated[float | None, _limit("Seconds for one step: 20 on a GPU, 600 on a CPU.", 1)] = None,
     shutdown_timeout: Annotated[float, _limit("Seconds to drain on SIGTERM.", 0)] = ServerSettings.shutdown_timeout_s,
     max_restarts: Annotated[int, _limit("Engine restarts before giving up.", 0)] = ServerSettings.max_restarts,
+    data_parallel_size: Annotated[int, _fleet("Replicas behind vllm-router.", min=1, max=MAX_REPLICAS)] = 1,
+    router_policy: Annotated[str, _fleet("kv_aware or round_robin.")] = ServerSettings.router_policy,
+    router_metrics_port: Annotated[int | None, _fleet("For the router's own metrics.", min=0, max=65535)] = None,
+    kv_events_config: Annotated[str, _fleet("Publish KV-cache events, in vLLM's JSON form.")] = "{}",
     revision: Annotated[str | None, _engine("A branch, tag or commit on the Hub.")] = None,
     dtype: Annotated[str, _engine("auto, bfloat16, float16 or float32.")] = EngineConfig.dtype,
     load_format: Annotated[str, _engine("auto, safetensors, or dummy for random weights.")] = EngineConfig.load_format,
@@ -121,6 +130,11 @@ def serve(
     seed: Annotated[int | None, _engine("For requests that bring none.")] = None,
     deterministic: Annotated[bool, _engine("The same result whatever else is in the batch.")] = False,
     speculative_config: Annotated[str | None, _engine("Speculative decoding, in vLLM's JSON form.")] = None,
+    tensor_parallel_size: Annotated[int, _engine("GPUs that share each layer.")] = 1,
+    pipeline_parallel_size: Annotated[int, _engine("GPUs, or groups of them, that each hold some layers.")] = 1,
+    enable_expert_parallel: Annotated[bool, _engine("Give each GPU whole experts, not a slice of each.")] = False,
+    kv_offload_gb: Annotated[float, _engine("GiB of host memory for evicted prefix pages.")] = 0,
+    kv_offload_dir: Annotated[str | None, _engine("A folder for the pages that leave host memory.")] = None,
     enable_lora: Annotated[bool, _lora("Make room for LoRA adapters.")] = False,
     lora_modules: Annotated[list[str] | None, _lora("Adapters to serve, each as NAME=PATH.")] = None,
     lora_dir: Annotated[str | None, _lora("Let clients load adapters from this folder, and unload any.")] = None,
@@ -135,6 +149,8 @@ def serve(
         raise InputError("--lora-modules and --lora-dir need --enable-lora.")
     if lora_dir is not None and not os.path.isdir(lora_dir):
         raise InputError(f"--lora-dir {lora_dir} is not a folder.")
+    if router_policy not in ROUTER_POLICIES:
+        raise InputError(f"--router-policy must be {' or '.join(ROUTER_POLICIES)}, not {router_policy!r:.80}.")
     given = dict(context.params)
     if speculative_config is not None:
         given["speculative_config"] = _json_object("--speculative-config", speculative_config)
@@ -163,6 +179,10 @@ def serve(
         polling=polling,
         log_requests=enable_log_requests,
         log_stats=not disable_log_stats,
+        kv_events=parse_kv_events_config(_json_object("--kv-events-config", kv_events_config)),
+        data_parallel_size=data_parallel_size,
+        router_policy=router_policy,
+        router_metrics_port=router_metrics_port,
     )
     from everyflop.server import run
 

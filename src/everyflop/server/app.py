@@ -67,13 +67,15 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
 
 
-def _check_key(request: web.Request, keys: tuple[str, ...]) -> None:
-    if not keys:
-        return
+def has_key(request: web.BaseRequest, keys: tuple[str, ...]) -> bool:
     scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
     offered = [bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
     # Digests have one length, and every pair is compared, so the time says nothing about a key.
-    if not sum(hmac.compare_digest(_digest(one), _digest(key)) for one in offered for key in keys):
+    return sum(hmac.compare_digest(_digest(one), _digest(key)) for one in offered for key in keys) > 0
+
+
+def _check_key(request: web.Request, keys: tuple[str, ...]) -> None:
+    if keys and not has_key(request, keys):
         message = "The API key is missing or wrong. Send it as a bearer token or in x-api-key."
         raise ApiError(401, message, code="invalid_api_key")
 

@@ -1,6 +1,8 @@
 """Messages between the server and a child process: length-prefixed pickles on a socket pair that has no address."""
 
 import asyncio
+import ctypes
+import os
 import pickle
 import select
 import signal
@@ -15,6 +17,11 @@ from typing import Any
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
+_PR_SET_PDEATHSIG = 1
+
+
+def describe_status(status: int | None) -> str:
+    return f"signal {-status}" if status is not None and status < 0 else f"exit status {status}"
 
 
 def _frame(message: Any) -> bytes:
@@ -31,9 +38,20 @@ def _take_messages(buffer: bytearray) -> list[Any]:
 
 
 class Child(asyncio.Protocol):
-    """The server's end: a process that runs `module`. Its death shows as the end of the stream."""
+    """The server's end: a process that runs `module`. Its death shows as the end of the stream.
 
-    def __init__(self, module: str, on_message: Callable[[Any], None]) -> None:
+    With `own_group`, a terminal's signals pass it by, and `end` also kills what it has started.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        on_message: Callable[[Any], None],
+        environment: dict[str, str] | None = None,
+        own_group: bool = False,
+        captured: bool = False,
+    ) -> None:
+        self._own_group = own_group
         self.closed = asyncio.Event()
         self._on_message = on_message
         self._buffer = bytearray()
@@ -42,7 +60,14 @@ class Child(asyncio.Protocol):
         with theirs:
             # -P keeps a folder of the user's, named like one of our imports, off the path.
             command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
-            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+            self.process = subprocess.Popen(
+                command,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE if captured else None,
+                env=os.environ | (environment or {}),
+                start_new_session=own_group,
+            )
 
     async def connect(self) -> None:
         self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._socket)
@@ -69,6 +94,9 @@ class Child(asyncio.Protocol):
             await self._wait(grace_s)
         finally:
             self.process.kill()
+            if self._own_group:
+                with suppress(ProcessLookupError):
+                    os.killpg(self.process.pid, signal.SIGKILL)
         await self._wait(30)
         return self.process.returncode
 
@@ -93,6 +121,12 @@ class Parent:
         # A busy server hands over a descriptor whose number is too high for select().
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
+
+    def share_fate(self) -> None:
+        """Have Linux kill this process when the parent ends. A watching thread would need the interpreter's lock."""
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        # It may have ended already.
+        self.send(None)
 
     def send(self, message: Any) -> None:
         with self._sending:

@@ -4,18 +4,20 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from everyflop.core.errors import EveryflopError, ModelError, RequestError
 from everyflop.core.request import EngineInfo, Request
-from everyflop.server.channel import Child
+from everyflop.server.channel import Child, describe_status
 from everyflop.server.engine_messages import (
     HEARTBEAT_S,
     Abort,
     AdapterLoaded,
     Add,
+    CacheCleared,
+    CacheEvent,
     Launch,
     LoadAdapter,
     Report,
@@ -25,19 +27,18 @@ from everyflop.server.engine_messages import (
 from everyflop.server.errors import ApiError
 from everyflop.server.generation import Choice, Generation
 from everyflop.server.metrics import Metrics
-from everyflop.server.settings import ServerSettings
+from everyflop.server.settings import HEALTHY_S_TO_FORGET_RESTARTS, ServerSettings
 
 log = logging.getLogger("everyflop.server")
 
 # Loading holds the interpreter's lock for long stretches, so the heartbeat is given longer then.
 _LOADING_SILENCE_S = 600
-_HEALTHY_S_TO_FORGET_RESTARTS = 600
 
 
 class EngineClient:
     """`unavailable` is None while requests are taken, and otherwise the reason.
 
-    `on_launch` runs on each new engine before it is given any request.
+    `on_launch` runs on each new engine before it is given any request, and `on_loss` as soon as one has failed.
     """
 
     info: EngineInfo
@@ -45,6 +46,8 @@ class EngineClient:
     def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self.unavailable: str | None = "The engine is starting."
         self.on_launch: Callable[[], Awaitable[None]] | None = None
+        self.on_loss: Callable[[], None] = lambda: None
+        self.on_cache_events: Callable[[Sequence[CacheEvent]], None] | None = None
         self._settings = settings
         self._metrics = metrics
         self._choices: dict[int, Choice] = {}
@@ -60,8 +63,8 @@ class EngineClient:
         self._adapter_loads.clear()
         self._child = child = Child("everyflop.server.engine_process", self._receive)
         await child.connect()
-        settings = self._settings
-        child.send(Launch(settings.engine_class, settings.engine, settings.step_timeout_s, settings.polling))
+        settings, events = self._settings, self.on_cache_events is not None
+        child.send(Launch(settings.engine_class, settings.engine, settings.step_timeout_s, settings.polling, events))
         watch = asyncio.create_task(self._watch(child, _LOADING_SILENCE_S))
         launched = asyncio.create_task(self._get_ready())
         try:
@@ -73,7 +76,7 @@ class EngineClient:
             launched.result()
         if self._launch_error or launched not in done:
             status = await child.end(grace_s=2)
-            raise self._launch_error or EveryflopError(f"The engine ended while it loaded ({_describe(status)}).")
+            raise self._launch_error or EveryflopError(f"The engine ended while it loaded ({describe_status(status)}).")
         self.unavailable = None
 
     async def _get_ready(self) -> None:
@@ -91,10 +94,13 @@ class EngineClient:
             began = time.monotonic()
             fault = await self._watch(self._child, self._settings.stall_timeout_s)
             self.unavailable = f"The engine {fault} and is being restarted."
+            self.on_loss()
             self.fail_all(ApiError(503, f"The engine {fault} while it ran this request."))
             self._metrics.engine_lost()
-            log.error("The engine %s (%s).", fault, _describe(await self._child.end(grace_s=1)))
-            if time.monotonic() - began > _HEALTHY_S_TO_FORGET_RESTARTS:
+            log.error("The engine %s (%s).", fault, describe_status(await self._child.end(grace_s=1)))
+            if self.on_cache_events:
+                self.on_cache_events([CacheCleared()])
+            if time.monotonic() - began > HEALTHY_S_TO_FORGET_RESTARTS:
                 restarts = 0
             while self.unavailable:
                 if restarts >= self._settings.max_restarts:
@@ -114,7 +120,7 @@ class EngineClient:
             healthy = self.unavailable is None
             status = await self._child.end(grace_s=4 if healthy else 0)
             if healthy and status is not None and status > 0:
-                raise EveryflopError(f"The engine failed as it stopped ({_describe(status)}).")
+                raise EveryflopError(f"The engine failed as it stopped ({describe_status(status)}).")
 
     def submit(self, requests: list[Request]) -> None:
         """Call `follow` before the next await."""
@@ -174,6 +180,8 @@ class EngineClient:
         self._silent_beats = 0
         if isinstance(message, Report):
             self._distribute(message)
+            if message.cache_events and self.on_cache_events:
+                self.on_cache_events(message.cache_events)
         elif isinstance(message, AdapterLoaded):
             if not (load := self._adapter_loads.popleft()).done():
                 load.set_result(message)
@@ -210,7 +218,3 @@ class EngineClient:
                     ended_here.append(request_id)
         if ended_here:
             self._send(Abort(ended_here))
-
-
-def _describe(status: int | None) -> str:
-    return f"signal {-status}" if status is not None and status < 0 else f"exit status {status}"

@@ -11,6 +11,7 @@ from typing import Any
 
 from everyflop.core.errors import EveryflopError, RequestError
 from everyflop.core.request import StepOutput
+from everyflop.server.cache_recorder import CacheRecorder
 from everyflop.server.channel import Parent
 from everyflop.server.engine_messages import (
     HEARTBEAT_S,
@@ -105,6 +106,9 @@ def _run(parent: Parent) -> None:
     except (EveryflopError, OSError) as error:
         parent.send(error if isinstance(error, EveryflopError) else EveryflopError(str(error)))
         return
+    recorder = CacheRecorder() if launch.cache_events else None
+    if recorder:
+        engine.listen(recorder)
     # A full collection over torch's objects would stall every stream.
     gc.freeze()
     awake_s = _AWAKE_S if should_poll(launch.polling, engine.info) else 0
@@ -119,7 +123,7 @@ def _run(parent: Parent) -> None:
             refused = _obey(engine, parent, commands)
             heart.beats_left = beats_per_step
             output = engine.step() if engine.has_work else StepOutput()
-            parent.send(Report(output, engine.stats(), refused))
+            parent.send(Report(output, engine.stats(), refused, recorder.take() if recorder else ()))
     engine.audit()
 
 

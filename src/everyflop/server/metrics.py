@@ -37,7 +37,7 @@ class Histogram:
 class Metrics(Collector):
     info: EngineInfo
 
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, replica: int = 0) -> None:
         self.stats = EngineStats()
         self.prompt_tokens = 0
         self.generation_tokens = 0
@@ -53,6 +53,7 @@ class Metrics(Collector):
         self.prompt_lengths = Histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
         self.output_lengths = Histogram("request_generation_tokens", "Tokens in an answer.", _TOKENS)
         self._model_name = model_name
+        self._engine = str(replica)
         self._of_earlier_engines = dict.fromkeys(_ENGINE_COUNTERS, 0.0)
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -107,7 +108,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats, gauge, counter = self.stats, GaugeMetricFamily, CounterMetricFamily
-        labels, values = ["engine", "model_name"], ["0", self._model_name]
+        labels, values = ["engine", "model_name"], [self._engine, self._model_name]
         for kind, name, meaning, value in (
             (gauge, "vllm:num_requests_running", "Sequences in the batch.", stats.running),
             (gauge, "vllm:num_requests_waiting", "Sequences in the queue.", stats.waiting),
@@ -137,7 +138,7 @@ class Metrics(Collector):
                 family.add_metric([*values, key], value)
             yield family
         cache = gauge("vllm:cache_config_info", "The cache's size.", labels=["engine", "block_size", "num_gpu_blocks"])
-        cache.add_metric(["0", str(self.info.page_size), str(self.info.num_pages)], 1)
+        cache.add_metric([self._engine, str(self.info.page_size), str(self.info.num_pages)], 1)
         yield cache
         for histogram in (member for member in vars(self).values() if isinstance(member, Histogram)):
             buckets = list(zip([*map(str, histogram.bounds), "+Inf"], accumulate(histogram.counts), strict=True))

@@ -39,6 +39,7 @@ class Route(NamedTuple):
     content_type: str = "application/json"
     streams: bool = False
     public: bool = False
+    answer_type: str = "object"
 
 
 def document(routes: Sequence[Route]) -> dict[str, Any]:
@@ -62,7 +63,9 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
 
 
 def _operation(route: Route, bodies: dict[type, Any]) -> dict[str, Any]:
-    answers = {route.content_type: {"schema": {"type": "object" if "json" in route.content_type else "string"}}}
+    answers = {
+        route.content_type: {"schema": {"type": route.answer_type if "json" in route.content_type else "string"}}
+    }
     failure = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
     operation: dict[str, Any] = {
         "summary": route.summary,

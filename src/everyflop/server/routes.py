@@ -1,11 +1,13 @@
 """Every route, once: the application and the OpenAPI document are both built from this table."""
 
+import asyncio
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -13,10 +15,12 @@ from everyflop import __version__
 from everyflop.server.adapters import LoadAdapterRequest, UnloadAdapterRequest
 from everyflop.server.errors import ApiError
 from everyflop.server.exchange import Exchange, json_response
+from everyflop.server.fleet.siblings import ask_siblings, merge_metrics, merge_snapshots
 from everyflop.server.openapi import Route, document
 from everyflop.server.protocols import messages, tokens
 from everyflop.server.protocols.chat import Chat
 from everyflop.server.protocols.completions import Completions
+from everyflop.server.protocols.render import render_handler
 from everyflop.server.protocols.responses import Responses
 from everyflop.server.served_model import ServedModel
 from everyflop.server.service import SERVICE, Service
@@ -30,6 +34,11 @@ _PAGE_HEADERS = {
 
 def _generating(path: str, summary: str, exchange: type[Exchange]) -> Route:
     return Route("POST", path, summary, exchange.handle, exchange.body_type, streams=True)
+
+
+def _rendering(path: str, exchange: type[Exchange], answer_type: str = "object") -> Route:
+    summary, handler = f"The token ids that {path} would run.", render_handler(exchange, answer_type == "array")
+    return Route("POST", f"{path}/render", summary, handler, exchange.body_type, answer_type=answer_type)
 
 
 def _computing(path: str, summary: str, body_type: type, compute: Callable[[ServedModel, Any], Any]) -> Route:
@@ -99,18 +108,34 @@ async def _version(request: web.Request) -> web.Response:
 
 async def _metrics(request: web.Request) -> web.Response:
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    return web.Response(body=request.app[SERVICE].metrics.exposition(), headers=headers)
+    service = request.app[SERVICE]
+    body = service.metrics.exposition()
+    if service.settings.replica is not None:
+        body = await asyncio.to_thread(merge_metrics, [body, *await ask_siblings(request)])
+    return web.Response(body=body, headers=headers)
+
+
+async def _server_info(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    return json_response({"model_id": service.model.names[0], "kv_block_size": service.model.info.page_size})
+
+
+async def _kv_event_sources(request: web.Request) -> web.Response:
+    return json_response(request.app[SERVICE].kv_event_sources)
 
 
 async def _stats(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
-    return json_response(service.metrics.snapshot() | {"unavailable": service.engine.unavailable})
+    others = [msgspec.json.decode(answer) for answer in await ask_siblings(request)]
+    snapshot = merge_snapshots(service.metrics.snapshot(), others)
+    return json_response(snapshot | {"unavailable": service.engine.unavailable})
 
 
 async def _reset_prefix_cache(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     service.check_available()
     service.engine.reset_prefix_cache()
+    await ask_siblings(request)
     return json_response({"status": "ok"})
 
 
@@ -146,6 +171,9 @@ ROUTES = (
     _generating("/v1/completions", "OpenAI's completions API.", Completions),
     _generating("/v1/responses", "OpenAI's responses API, without stored state.", Responses),
     _generating("/v1/messages", "Anthropic's messages API.", messages.Messages),
+    _rendering("/v1/chat/completions", Chat),
+    _rendering("/v1/completions", Completions, "array"),
+    _rendering("/v1/responses", Responses),
     _computing("/v1/messages/count_tokens", "A prompt's length.", messages.CountTokensRequest, messages.count_tokens),
     _computing("/tokenize", "Text or messages to token ids.", tokens.TokenizeRequest, tokens.tokenize),
     _computing("/detokenize", "Token ids to text.", tokens.DetokenizeRequest, tokens.detokenize),
@@ -159,6 +187,8 @@ ROUTES = (
     Route("GET", "/ping", "The same as /health.", _health, public=True),
     Route("GET", "/version", "The version of everyflop.", _version),
     Route("GET", "/metrics", "Prometheus metrics.", _metrics, content_type="text/plain"),
+    Route("GET", "/get_server_info", "For a KV-aware router: the model's name and the page size.", _server_info),
+    Route("GET", "/kv_event_sources", "For a KV-aware router: where KV events are published.", _kv_event_sources),
     Route("GET", "/openapi.json", "This document.", _openapi),
     Route("GET", "/page/stats", "Counters for the page. Their shape may change.", _stats),
     _page_file("/", "index.html", "text/html"),

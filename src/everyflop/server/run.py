@@ -2,30 +2,31 @@
 
 import asyncio
 import gc
-import ipaddress
 import logging
 import os
-import resource
-import signal
 import socket
 import sys
-import time
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from everyflop.core.errors import EveryflopError
 from everyflop.server.adapters import Adapters
 from everyflop.server.app import build_app
 from everyflop.server.engine_client import EngineClient
+from everyflop.server.engine_messages import HEARTBEAT_S, CacheCleared
 from everyflop.server.errors import ApiError
+from everyflop.server.fleet.supervisor import serve_fleet
 from everyflop.server.metrics import Metrics
 from everyflop.server.served_model import ServedModel
 from everyflop.server.service import Service
 from everyflop.server.settings import ServerSettings
+from everyflop.server.startup import StopSignals, allow_many_connections, bind_main_port, start_log
+
+if TYPE_CHECKING:
+    from everyflop.server.kv_events import KVEventPublisher
 
 log = logging.getLogger("everyflop.server")
 
@@ -35,18 +36,20 @@ _KEEP_ALIVE_S = 75
 
 def serve(settings: ServerSettings) -> None:
     """Return after SIGTERM or SIGINT, with no process left."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    (serve_fleet if settings.data_parallel_size > 1 else serve_alone)(settings)
+
+
+def serve_alone(settings: ServerSettings, report: Callable[[bool], None] | None = None) -> None:
+    """`report` is called with True each heartbeat while requests are taken, and with False when the engine fails."""
+    start_log(f"[replica {settings.replica.index}] " if settings.replica else "")
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-    _allow_many_connections()
+    allow_many_connections()
     # A thread that prepares a large request gives the event loop its turn back this soon.
     sys.setswitchinterval(0.0005)
     # One text is tokenised at a time, so the library's pool of a thread a core would only cost the hand-over.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    with _bind(settings) as listener:
-        uvloop.run(_Server(settings, ServedModel(settings), listener).run())
+    with bind_main_port(settings) as listener:
+        uvloop.run(_Server(settings, ServedModel(settings), listener, report).run())
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -54,69 +57,50 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-
-
-def _bind(settings: ServerSettings) -> socket.socket:
-    """Bound before the model loads, to fail early. It listens only after, because scripts wait for the port to open."""
-    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((settings.host, settings.port))
-    except (OSError, TypeError) as error:
-        listener.close()
-        reason = getattr(error, "strerror", error)
-        raise EveryflopError(f"Cannot listen on {settings.host}:{settings.port}: {reason}.") from error
-    if warning := exposure_warning(listener.getsockname()[0], bool(settings.api_keys)):
-        log.warning("%s", warning)
-    return listener
-
-
-def exposure_warning(address: str, has_key: bool) -> str | None:
-    if has_key or ipaddress.ip_address(address).is_loopback:
-        return None
-    return f"Warning: anyone who can reach {address} can use this server. Set --api-key or EVERYFLOP_API_KEY."
-
-
 class _Server:
-    def __init__(self, settings: ServerSettings, model: ServedModel, listener: socket.socket) -> None:
+    def __init__(
+        self,
+        settings: ServerSettings,
+        model: ServedModel,
+        listener: socket.socket,
+        report: Callable[[bool], None] | None,
+    ) -> None:
         self._settings = settings
         self._model = model
         self._listener = listener
-        self._metrics = Metrics(model.names[0])
+        self._report = report
+        self._metrics = Metrics(model.names[0], settings.replica.index if settings.replica else 0)
         self._engine = EngineClient(settings, self._metrics)
         self._adapters = Adapters(settings, model, self._engine)
         self._engine.on_launch = self._adapters.restore
-        self._stopping = asyncio.Event()
-        self._drain_until = 0.0
+        if report is not None:
+            self._engine.on_loss = lambda: report(False)
 
     async def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        stop, publisher = StopSignals(self._settings.shutdown_timeout_s), self._open_publisher()
         try:
             log.info("Loading %s.", self._settings.engine.model)
-            await self._until_stopped(asyncio.create_task(self._engine.start()))
-            if not self._stopping.is_set():
-                await self._serve()
+            await stop.or_end_of(asyncio.create_task(self._engine.start()))
+            if not stop.received.is_set():
+                await self._serve(stop, publisher)
         finally:
+            self._engine.on_cache_events = None
+            if publisher is not None:
+                publisher.close()
             await self._engine.stop()
 
-    def _on_signal(self, number: int) -> None:
-        patient = number == signal.SIGTERM and not self._stopping.is_set()
-        self._drain_until = time.monotonic() + (self._settings.shutdown_timeout_s if patient else 0)
-        self._stopping.set()
+    def _open_publisher(self) -> "KVEventPublisher | None":
+        config, in_fleet = self._settings.kv_events, self._settings.replica is not None
+        if config is None:
+            return None
+        from everyflop.server.kv_events import KVEventPublisher
 
-    async def _until_stopped(self, task: "asyncio.Task[None]") -> None:
-        stopping = asyncio.create_task(self._stopping.wait())
-        await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
-        stopping.cancel()
-        if task.done():
-            task.result()
+        publisher = KVEventPublisher(config, self._listener.getsockname()[0], self._model, marks_adapters=in_fleet)
+        publisher.publish([CacheCleared()])
+        self._engine.on_cache_events = publisher.publish
+        return publisher
 
-    async def _serve(self) -> None:
+    async def _serve(self, stop: StopSignals, publisher: "KVEventPublisher | None") -> None:
         info = self._model.info = self._engine.info
         service = Service(self._settings, self._model, self._engine, self._adapters, self._metrics)
         runner = web.AppRunner(
@@ -132,20 +116,26 @@ class _Server:
         chores = [supervisor, asyncio.create_task(self._drop_stalled_clients(runner))]
         if self._settings.log_stats:
             chores.append(asyncio.create_task(self._log_stats()))
+        if publisher is not None:
+            service.kv_event_sources = publisher.describe()
+            chores.append(asyncio.create_task(publisher.run()))
         try:
             gc.freeze()
             await site.start()
+            if self._report is not None:
+                chores.append(asyncio.create_task(self._beat(self._report)))
             log.info(
-                "Serving %s on %s (%s, %s, context %s, %s tokens of cache).",
-                *(self._model.names[0], site.name, info.device_name, info.dtype),
+                "%s (%s, %s, context %s, %s tokens of cache).",
+                "Ready" if self._settings.replica else f"Serving {self._model.names[0]} on {site.name}",
+                *(info.device_name, info.dtype),
                 *(f"{info.max_model_len:,}", f"{info.num_pages * info.page_size:,}"),
             )
-            await self._until_stopped(supervisor)
+            await stop.or_end_of(supervisor)
             service.draining = True
             await site.stop()
             if service.open_requests:
                 log.info("Stopping: %d requests are still open.", service.open_requests)
-            while service.open_requests and time.monotonic() < self._drain_until:
+            while service.open_requests and stop.may_drain:
                 await asyncio.sleep(0.05)
         finally:
             service.draining = True
@@ -154,6 +144,11 @@ class _Server:
                 chore.cancel()
             await runner.cleanup()
             await service.close()
+
+    async def _beat(self, report: Callable[[bool], None]) -> None:
+        while self._engine.unavailable is None:
+            report(True)
+            await asyncio.sleep(HEARTBEAT_S)
 
     async def _drop_stalled_clients(self, runner: web.AppRunner) -> None:
         """Close a connection whose unsent bytes have not moved for the time-out, which frees all that it holds."""

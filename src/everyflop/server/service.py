@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -45,6 +45,7 @@ class Service:
         self.metrics = metrics
         self.grammars = GrammarChecker(engine.info)
         self.started_at = int(time.time())
+        self.kv_event_sources: dict[str, Any] = {}
         self.draining = False
         self.open_requests = 0
         self._polling = should_poll(settings.polling, engine.info)

@@ -41,7 +41,6 @@ _IGNORED_SWITCHES = {
     "--disable-custom-all-reduce": _NOTHING,
     "--disable-fastapi-docs": _NOTHING,
     "--disable-frontend-multiprocessing": _NOTHING,
-    "--enable-expert-parallel": _NOTHING,
 }
 _IGNORED_OPTIONS = {
     "--swap-space": "preempted requests are recomputed",
@@ -63,9 +62,6 @@ _IGNORED_OPTIONS = {
 }
 # Features that everyflop lacks, with the values that leave them off. A flag of our own takes precedence.
 _ONLY_WHEN_OFF = {
-    "--tensor-parallel-size": ("1",),
-    "--pipeline-parallel-size": ("1",),
-    "--data-parallel-size": ("1",),
     "--cpu-offload-gb": ("0",),
     "--hf-overrides": (),
     "--rope-scaling": (),

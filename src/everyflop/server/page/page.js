@@ -107,7 +107,8 @@ async function answer(question) {
   const sentAt = performance.now();
   let firstAt, cutShort;
   try {
-    const options = { method: "POST", headers: headers(), body, signal: stopper.signal };
+    const json = { "Content-Type": "application/json" };
+    const options = { method: "POST", headers: { ...headers(), ...json }, body, signal: stopper.signal };
     const response = await fetch("v1/chat/completions", options);
     if (!response.ok) throw new Error((await response.json()).error.message);
     for await (const chunk of chunks(response)) {

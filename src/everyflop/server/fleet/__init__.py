@@ -1,0 +1,1 @@
+"""Replicas of the server behind vllm-router."""

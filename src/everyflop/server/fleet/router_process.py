@@ -1,0 +1,24 @@
+"""The router's process. Its command line cannot ask for keys to be checked, and would show ours to every user."""
+
+import sys
+from contextlib import suppress
+
+from vllm_router.router import Router, policy_from_str
+
+from everyflop.core.errors import EveryflopError
+from everyflop.server.channel import Parent
+
+
+def _run(parent: Parent) -> None:
+    parent.share_fate()
+    (options,) = parent.receive(wait=True)
+    try:
+        Router(**options | {"policy": policy_from_str(options["policy"])}).start()
+    except (RuntimeError, ValueError) as error:
+        parent.send(EveryflopError(f"vllm-router failed: {error}"))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    with suppress(ConnectionError):
+        _run(Parent())

@@ -1,0 +1,228 @@
+"""A fleet's life: start the replicas and the router, restart what fails, and drain. No request passes through here."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+import uvloop
+from aiohttp import web
+
+from everyflop.core.errors import EveryflopError, InputError
+from everyflop.server.app import has_key
+from everyflop.server.channel import describe_status
+from everyflop.server.fleet.devices import replica_environments
+from everyflop.server.fleet.members import Member, Replica
+from everyflop.server.fleet.router import Router, RouterPorts, url_of
+from everyflop.server.kv_events_config import KVEventsConfig
+from everyflop.server.settings import (
+    CORES_FOR_POLLING,
+    HEALTHY_S_TO_FORGET_RESTARTS,
+    LOOPBACK,
+    ReplicaPlace,
+    ServerSettings,
+    usable_cores,
+)
+from everyflop.server.startup import StopSignals, allow_many_connections, bind, bind_main_port, start_log
+from everyflop.support.extras import require_extra
+
+log = logging.getLogger("everyflop.server")
+
+_ALIGN_INTERVAL_S = 1
+# For a replica to end its streams with an error, audit its pages and exit.
+_EXIT_GRACE_S = 15
+_MAX_SOCKET_FOLDER_BYTES = 60
+
+
+def serve_fleet(settings: ServerSettings) -> None:
+    """Return after SIGTERM or SIGINT, with no process left."""
+    _check(settings)
+    environments = replica_environments(settings.engine, settings.data_parallel_size)
+    require_extra("fleet", "vllm_router")
+    start_log()
+    allow_many_connections()
+    with ExitStack() as held:
+        main = held.enter_context(bind_main_port(settings))
+        metrics = held.enter_context(_bind_metrics(main.getsockname()[0], settings.router_metrics_port))
+        key_check, nowhere, *replica_ports = (held.enter_context(bind(LOOPBACK)) for _ in range(2 + len(environments)))
+        # Events spell out prompts, so their sockets lie in a folder that only this user can enter. A socket's path
+        # holds 107 bytes.
+        short = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES else "/tmp"
+        folder = held.enter_context(tempfile.TemporaryDirectory(prefix="everyflop-", dir=short))
+        key = secrets.token_urlsafe(32) if settings.api_keys else None
+        replicas = [
+            Replica(_replica_settings(settings, index, replica_ports, key, folder), environment)
+            for index, environment in enumerate(environments)
+        ]
+        uvloop.run(_run(settings, replicas, RouterPorts(main, metrics, key_check, nowhere), key))
+
+
+def _check(settings: ServerSettings) -> None:
+    if sys.platform != "linux":
+        raise InputError("--data-parallel-size above 1 needs Linux.")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise InputError("--data-parallel-size starts replicas on this machine, and cannot run under torchrun.")
+    if settings.lora_dir is not None:
+        raise InputError(
+            "--lora-dir cannot go with --data-parallel-size: the router would load an adapter on one replica only. "
+            "Use --lora-modules."
+        )
+    if settings.kv_events is not None:
+        raise InputError(
+            "--kv-events-config cannot go with --data-parallel-size: a fleet's events go to its own router. "
+            "To read them yourself, start single servers."
+        )
+
+
+def _bind_metrics(address: str, port: int | None) -> socket.socket:
+    """They need no key, so they leave the machine only when a port is asked for."""
+    return bind(address if port is not None or ipaddress.ip_address(address).is_loopback else LOOPBACK, port or 0)
+
+
+def _replica_settings(
+    settings: ServerSettings, index: int, ports: list[socket.socket], key: str | None, folder: str
+) -> ServerSettings:
+    engine = settings.engine
+    if engine.seed is not None:
+        # Otherwise two requests that bring no seed would get the same sample from two replicas.
+        engine = replace(engine, seed=engine.seed ^ index)
+    if engine.kv_offload_dir is not None:
+        engine = replace(engine, kv_offload_dir=os.path.join(engine.kv_offload_dir, f"replica-{index}"))
+    events = KVEventsConfig(True, "zmq", f"ipc://{folder}/{index}", f"ipc://{folder}/{index}-replay")
+    crowded = usable_cores() < CORES_FOR_POLLING * len(ports)
+    return replace(
+        settings,
+        engine=engine,
+        host=LOOPBACK,
+        port=ports[index].getsockname()[1],
+        api_keys=(*settings.api_keys, key) if key else (),
+        polling=False if settings.polling is None and crowded else settings.polling,
+        # The supervisor restarts the whole replica, having taken it from the router.
+        max_restarts=0,
+        kv_events=events if settings.router_policy == "kv_aware" else None,
+        data_parallel_size=1,
+        replica=ReplicaPlace(index, tuple(url_of(port) for port in ports if port is not ports[index]), key),
+    )
+
+
+async def _run(settings: ServerSettings, replicas: list[Replica], ports: RouterPorts, key: str | None) -> None:
+    async def check_key(request: web.BaseRequest) -> web.Response:
+        return web.Response(status=200 if key and has_key(request, (*settings.api_keys, key)) else 401)
+
+    # The router remembers each verdict for good, so it must not come from a replica, which may be down.
+    key_check = web.ServerRunner(web.Server(check_key, access_log=None))
+    await key_check.setup()
+    router = Router(settings, ports, key, lambda: [replica.url for replica in replicas if replica.ready])
+    try:
+        if key:
+            await web.SockSite(key_check, ports.key_check).start()
+        await _Fleet(settings, replicas, router, ports).run()
+    finally:
+        await router.close()
+        await key_check.cleanup()
+
+
+class _Fleet:
+    def __init__(self, settings: ServerSettings, replicas: list[Replica], router: Router, ports: RouterPorts) -> None:
+        self._settings = settings
+        self._replicas = replicas
+        self._router = router
+        self._ports = ports
+        self._stop = StopSignals(settings.shutdown_timeout_s)
+        self._changed = asyncio.Event()
+        for replica in replicas:
+            replica.on_change = self._changed.set
+
+    async def run(self) -> None:
+        life = asyncio.create_task(self._live())
+        try:
+            await self._stop.or_end_of(life)
+        finally:
+            life.cancel()
+            await asyncio.wait([life])
+            failed = await self._drain()
+        if failed:
+            raise EveryflopError(f"{failed[0].name} failed as it stopped.")
+
+    async def _live(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as starting:
+                for replica in self._replicas:
+                    starting.create_task(replica.start())
+            await self._router.start()
+            log.info(
+                "Serving %s on %s (%d replicas, %s routing; the router's metrics are at %s/metrics).",
+                *(self._settings.model_names[0], url_of(self._ports.main), len(self._replicas)),
+                *(self._settings.router_policy, url_of(self._ports.metrics)),
+            )
+            async with asyncio.TaskGroup() as serving:
+                for chore in (self._keep_replicas(), self._keep_router(), self._keep_aligned()):
+                    serving.create_task(chore)
+        except* EveryflopError as errors:
+            raise errors.exceptions[0] from None
+
+    async def _keep_replicas(self) -> None:
+        await asyncio.gather(*(self._keep(replica, self._settings.stall_timeout_s) for replica in self._replicas))
+        raise EveryflopError("Every replica has failed, and --max-restarts is used up.")
+
+    async def _keep_router(self) -> None:
+        await self._keep(self._router)
+        raise EveryflopError("The router has failed, and --max-restarts is used up.")
+
+    async def _keep(self, member: Member, silence_s: float = float("inf")) -> None:
+        """Return once it has failed more often than it may be restarted."""
+        restarts, allowed = 0, self._settings.max_restarts
+        while True:
+            began = time.monotonic()
+            fault = await member.watch(silence_s)
+            status = await member.end(grace_s=0 if fault == "froze" else _EXIT_GRACE_S)
+            log.error("%s %s (%s).", member.name, fault, describe_status(status))
+            if time.monotonic() - began > HEALTHY_S_TO_FORGET_RESTARTS:
+                restarts = 0
+            while not member.ready:
+                if restarts >= allowed:
+                    log.error("%s stays down: --max-restarts (%d) is used up.", member.name, allowed)
+                    return
+                restarts += 1
+                log.warning("%s is restarting, try %d of %d.", member.name, restarts, allowed)
+                try:
+                    await member.start()
+                except EveryflopError as error:
+                    log.error("%s", error)
+            log.info("%s is ready again.", member.name)
+
+    async def _keep_aligned(self) -> None:
+        """A change cuts short the call under way, so the router never goes on trying a replica that has since died."""
+
+        async def align() -> None:
+            while True:
+                await self._router.align()
+                await asyncio.sleep(_ALIGN_INTERVAL_S)
+
+        while True:
+            self._changed.clear()
+            async with asyncio.TaskGroup() as group:
+                aligning = group.create_task(align())
+                await self._changed.wait()
+                aligning.cancel()
+
+    async def _drain(self) -> list[Replica]:
+        """Return the healthy replicas that did not stop cleanly."""
+        # The router closes its port, and exits once its streams have ended.
+        self._router.send_signal(signal.SIGTERM)
+        while self._router.ready and self._router.running and self._stop.may_drain:
+            await asyncio.sleep(0.05)
+        healthy = [replica for replica in self._replicas if replica.ready]
+        for replica in healthy:
+            replica.send_signal(signal.SIGINT)
+        statuses = await asyncio.gather(*(one.end(_EXIT_GRACE_S if one in healthy else 0) for one in self._replicas))
+        await self._router.end(grace_s=1)
+        return [one for one, status in zip(self._replicas, statuses, strict=True) if one in healthy and status == 1]

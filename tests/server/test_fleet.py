@@ -1,0 +1,374 @@
+"""Replicas behind the real vllm-router."""
+
+import http.client
+import json
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import count
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from everyflop.core.config import EngineConfig
+from everyflop.core.errors import InputError
+from everyflop.server.fleet import devices
+from everyflop.server.routes import ROUTES
+from tests.server.running import PATIENCE_S, ROOT, Server, gone, running_server, serve_command, sse, wait_for
+from tests.server.scripted_engine import say
+
+JSON = {"Content-Type": "application/json"}
+ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": None, "stream": True}
+HELLO = [{"role": "user", "content": say("Hello")}]
+NUMBERS = count()
+
+
+class Fleet:
+    """`front` is the router's port."""
+
+    def __init__(self, front):
+        self.front = front
+        self.processes = sorted(front.children("fleet.replica"), key=lambda one: (one.create_time(), one.pid))
+        self.replicas = [self._direct(process) for process in self.processes]
+
+    def _direct(self, process):
+        (address,) = listening(process)
+        replica = Server(process, None, self.front.model)
+        replica.url, replica.headers = f"http://{address.ip}:{address.port}", self.front.headers
+        return replica
+
+    def workers(self):
+        return set(self.front.ok("/list_workers")["urls"])
+
+    def everything(self):
+        supervisor = psutil.Process(self.front.process.pid)
+        return [supervisor, *supervisor.children(recursive=True)]
+
+    def index_hits(self):
+        """How often the router has found a prompt's start in its index."""
+        url = re.search(r"metrics are at (\S+?)\)", self.front.log)[1]
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=PATIENCE_S) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        lookups = [one for family in families for one in family.samples if "placement_lookup" in one.name]
+        return sum(one.value for one in lookups if "hit" in one.labels.values())
+
+    def knows(self, body):
+        before = self.index_hits()
+        # The router looks the prompt up, and the replica then refuses the request, so that no cache changes.
+        assert self.front.call("/v1/completions", body | {"temperature": -1})[0] == 400
+        return self.index_hits() > before
+
+    def warm(self, index, prompt=None):
+        """Cache a new prompt on one replica, behind the router's back, and wait until the router has heard of it."""
+        body = {"prompt": prompt or new_prompt(), "max_tokens": 1}
+        self.replicas[index].ok("/v1/completions", body)
+        wait_for(lambda: self.knows(body), "the router to hear of a prompt")
+        return body
+
+    def wait_for_events_of(self, index):
+        """A replica's events arrive in order."""
+        self.warm(index)
+
+
+def listening(process):
+    return [one.laddr for one in process.net_connections("inet") if one.status in ("LISTEN", "NONE") and not one.raddr]
+
+
+def new_prompt():
+    number = next(NUMBERS)
+    return [10 + number % 200, 10 + number // 200, *range(10, 75)]
+
+
+def cached_tokens(server, path, body):
+    usage = server.ok(path, body)["usage"]
+    return (usage.get("prompt_tokens_details") or usage["input_tokens_details"])["cached_tokens"]
+
+
+@contextmanager
+def running_fleet(folder, *flags, key=None, scripted=True, **options):
+    flags = ("-dp", 2, "--device", "cpu", "--stall-timeout", 60, *(("--api-key", key) if key else ()), *flags)
+    with running_server(folder, *flags, scripted=scripted, **options) as front:
+        front.headers = JSON | ({"Authorization": f"Bearer {key}"} if key else {})
+        fleet = Fleet(front)
+        yield fleet
+        last = [] if front.process.poll() is not None else fleet.everything()[1:]
+    assert all(map(gone, last))
+
+
+@pytest.fixture(scope="module")
+def fleet(script_folder):
+    # A name, because the router opens its metrics on every interface when it cannot read the host as a number.
+    with running_fleet(script_folder, "--host", "localhost", "--served-model-name", "org/m", key="s3cret") as fleet:
+        yield fleet
+
+
+def test_every_socket_listens_on_the_given_host(fleet):
+    addresses = [address for process in fleet.everything() for address in listening(process)]
+    # The router's two, the key check, and the replicas.
+    assert [address.ip for address in addresses] == ["127.0.0.1"] * 5
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_request_goes_to_the_replica_that_holds_its_prefix(fleet, index):
+    def text():
+        return f"{next(NUMBERS)} and then a good many more words " * 8
+
+    tools = [{"type": "function", "function": {"name": f"f{index}", "parameters": {"type": "object"}}}]
+    for path, body in [
+        ("/v1/completions", {"prompt": new_prompt()}),
+        ("/v1/completions", {"prompt": text()}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": text()}]}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": text()}], "tools": tools}),
+        ("/v1/responses", {"input": text()}),
+    ]:
+        fleet.replicas[index].ok(path, body)
+        whole = cached_tokens(fleet.replicas[index], path, body)
+        fleet.wait_for_events_of(index)
+        assert cached_tokens(fleet.front, path, body) == whole >= 64
+
+
+def test_every_route_needs_the_key_and_answers_with_it(fleet):
+    chat, text = {"messages": HELLO, "max_tokens": 9}, {"prompt": "a"}
+    bodies = {"/v1/responses": {"input": "a"}, "/v1/completions": text, "/detokenize": {"tokens": [5]}}
+    bodies |= {"/v1/embeddings": {"input": "a"}}
+    # The router takes this one for the id of a stored response.
+    for route in [route for route in ROUTES if route.path != "/v1/responses/render"]:
+        path = route.path.replace("{model:.+}", "org/m")
+        body = bodies.get(path.removesuffix("/render"), chat) if route.method == "POST" else None
+        for wrong in ("", "Bearer wrong"):
+            with fleet.front.open(path, body, {"Authorization": wrong}) as response:
+                assert response.status == 401, path
+        with fleet.front.open(path, body) as routed, fleet.replicas[0].open(path, body) as direct:
+            assert routed.status == direct.status, path
+            assert routed.status == (400 if "embeddings" in path else 403 if "lora" in path else 200), path
+    with fleet.front.open(f"/remove_worker?url={fleet.replicas[0].url}", b"", {"Authorization": ""}) as response:
+        assert response.status == 401
+    assert fleet.replicas[0].call("/v1/models", headers={"Authorization": ""})[0] == 401
+
+
+@pytest.mark.slow
+def test_the_official_clients_stream_through_the_router(fleet):
+    import anthropic
+
+    client = fleet.front.openai("s3cret")
+    chunks = client.chat.completions.create(model="org/m", messages=HELLO, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Hello"
+    with client.responses.stream(model="org/m", input=say("Hello")) as stream:
+        assert stream.get_final_response().output_text == "Hello"
+    claude = anthropic.Anthropic(base_url=fleet.front.url, auth_token="s3cret", max_retries=0, timeout=PATIENCE_S)
+    with claude.messages.stream(model="org/m", max_tokens=99, messages=HELLO) as stream:
+        assert stream.get_final_text() == "Hello"
+
+
+def test_metrics_and_a_cache_reset_cover_every_replica(fleet):
+    before = [fleet.front.metric("vllm:prompt_tokens_total", engine=engine) for engine in "01"]
+    fleet.replicas[1].ok("/v1/completions", {"prompt": [5, 6, 7]})
+    assert [fleet.front.metric("vllm:prompt_tokens_total", engine=engine) for engine in "01"] == [
+        before[0],
+        before[1] + 3,
+    ]
+    assert fleet.front.metric("process_resident_memory_bytes", engine="1") > 0
+    bodies = [fleet.warm(index) for index in range(2)]
+    assert fleet.front.ok("/page/stats")["generation_tokens"] == fleet.front.metric("vllm:generation_tokens_total")
+    fleet.front.ok("/reset_prefix_cache", b"")
+    wait_for(lambda: not any(map(fleet.knows, bodies)), "the router to forget both prompts")
+    assert [cached_tokens(*pair) for pair in zip(fleet.replicas, ["/v1/completions"] * 2, bodies, strict=True)] == [
+        0,
+        0,
+    ]
+
+
+def test_a_salted_prompt_is_not_announced(fleet):
+    body = {"prompt": new_prompt(), "max_tokens": 1}
+    fleet.replicas[1].ok("/v1/completions", body | {"cache_salt": "mine"})
+    fleet.wait_for_events_of(1)
+    assert not fleet.knows(body)
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/messages"])
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_the_router_frees_its_sequence(fleet, path, stream):
+    connection = http.client.HTTPConnection(fleet.front.url.removeprefix("http://"), timeout=PATIENCE_S)
+    body = ENDLESS | {"messages": HELLO, "max_tokens": 900_000, "stream": stream}
+    connection.request("POST", path, json.dumps(body), fleet.front.headers)
+    wait_for(lambda: fleet.front.metric("vllm:num_requests_running") == 1, "the request to run")
+    connection.close()
+    fleet.front.wait_until_idle()
+
+
+def test_pages_of_other_origins_may_not_read_answers(fleet):
+    with fleet.front.open("/v1/models", headers={"Origin": "http://elsewhere.test"}) as response:
+        assert response.status == 200 and "Access-Control-Allow-Origin" not in response.headers
+
+
+def test_a_replica_that_a_client_removes_is_put_back_and_its_cache_replayed(fleet):
+    body = fleet.warm(1)
+    with fleet.front.open(f"/remove_worker?url={fleet.replicas[1].url}", b"") as response:
+        assert response.status == 200
+    wait_for(lambda: len(fleet.workers()) == 2 and fleet.knows(body), "the replay")
+    assert cached_tokens(fleet.front, "/v1/completions", body) == 64
+
+
+@pytest.mark.slow
+def test_the_router_reaches_no_worker_on_another_address(fleet):
+    visits = []
+
+    class Healthy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            visits.append(self.server.server_address[0])
+            self.send_response(200)
+            self.end_headers()
+
+    for address in ("127.0.0.1", "127.0.0.2"):
+        with HTTPServer((address, 0), Healthy) as mock:
+            threading.Thread(target=mock.serve_forever, daemon=True).start()
+            connection = http.client.HTTPConnection(fleet.front.url.removeprefix("http://"), timeout=3)
+            connection.request(
+                "POST", f"/add_worker?url=http://{address}:{mock.server_port}", None, fleet.front.headers
+            )
+            if address == "127.0.0.1":
+                wait_for(lambda: visits, "the router's visit")
+            with suppress(TimeoutError):
+                connection.getresponse()
+            connection.close()
+            wait_for(lambda: fleet.workers() == {one.url for one in fleet.replicas}, "the stranger to be removed")
+            mock.shutdown()
+    assert set(visits) == {"127.0.0.1"}
+
+
+def open_stream(fleet, body):
+    stream = fleet.front.open("/v1/completions", ENDLESS | {"prompt": body["prompt"]})
+    assert stream.status == 200 and stream.readline()
+    return stream
+
+
+def read_to_the_end(stream):
+    with suppress(http.client.IncompleteRead, ConnectionError):
+        return stream.read()
+    return b""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["replica killed", "engine killed", "replica frozen"])
+def test_a_failed_replica_costs_only_its_own_streams_and_rejoins_with_an_empty_cache(script_folder, fault):
+    flags = ("--stall-timeout", 8) if "frozen" in fault else ()
+    with running_fleet(script_folder, *flags) as fleet, ExitStack() as open_streams, ThreadPoolExecutor(4) as pool:
+        bodies = [fleet.warm(index) for index in range(2)]
+        streams = [open_streams.enter_context(open_stream(fleet, body)) for body in bodies]
+        assert [fleet.front.metric("vllm:num_requests_running", engine=engine) for engine in "01"] == [1, 1]
+        done = threading.Event()
+        open_streams.callback(done.set)
+
+        def load():
+            answers = []
+            while not done.wait(0.02):
+                answers.append(fleet.front.ok("/v1/chat/completions", {"messages": HELLO})["choices"][0]["message"])
+            return {answer["content"] for answer in answers}
+
+        clients = [pool.submit(load) for _ in range(3)]
+        try:
+            replica = fleet.processes[1]
+            (engine,) = replica.children()
+            (engine if "engine" in fault else replica).send_signal(signal.SIGSTOP if flags else signal.SIGKILL)
+            ending = read_to_the_end(streams[1])
+            assert ("error" in sse(ending)[-2]) if "engine" in fault else b"[DONE]" not in ending
+            wait_for(lambda: "Replica 1 is ready again" in fleet.front.log and len(fleet.workers()) == 2, "its return")
+        finally:
+            done.set()
+        assert [client.result() for client in clients] == [{"Hello"}] * 3
+        assert gone(replica) and gone(engine)
+        assert fleet.front.metric("vllm:num_requests_running", engine="0") == 1 and streams[0].readline()
+        streams[0].close()
+        fleet.front.wait_until_idle()
+        fresh = fleet.warm(1)
+        assert fleet.knows(bodies[0]) and not fleet.knows(bodies[1])
+        assert cached_tokens(fleet.front, "/v1/completions", fresh) == 64
+
+
+@pytest.mark.slow
+def test_a_replica_that_cannot_come_back_is_given_up_and_the_last_ends_the_fleet(script_folder, tmp_path):
+    folder = shutil.copytree(script_folder, tmp_path / "model")
+    with running_fleet(folder, "--max-restarts", 1, exit_status=1) as fleet:
+        (folder / "broken").touch()
+        fleet.processes[0].kill()
+        wait_for(lambda: "Replica 0 stays down" in fleet.front.log, "the supervisor to give up")
+        assert fleet.workers() == {fleet.replicas[1].url} and "The weights are broken." in fleet.front.log
+        assert fleet.front.ok("/readiness")["healthy_workers"] == 1
+        # Nothing goes on trying the lost replica: its port would take a connection now.
+        with socket.create_server(("127.0.0.1", int(fleet.replicas[0].url.rpartition(":")[2]))) as port:
+            port.settimeout(3)
+            fleet.front.ok("/v1/messages", {"messages": HELLO, "max_tokens": 9})
+            with pytest.raises(TimeoutError):
+                port.accept()
+        rest = fleet.everything()
+        fleet.processes[1].kill()
+        assert fleet.front.process.wait(PATIENCE_S) == 1 and "Every replica has failed" in fleet.front.log
+        assert all(map(gone, rest))
+
+
+@pytest.mark.slow
+def test_a_killed_router_is_restarted_and_learns_the_caches_by_replay(script_folder):
+    with running_fleet(script_folder, "--host", "127.0.0.2", "--router-metrics-port", 0) as fleet:
+        body = fleet.warm(1)
+        fleet.front.children("router_process")[0].kill()
+        wait_for(lambda: "The router is ready again" in fleet.front.log, "a new router")
+        assert [address.ip for address in listening(fleet.front.children("router_process")[0])] == ["127.0.0.2"] * 2
+        wait_for(lambda: fleet.knows(body), "the replay")
+        assert cached_tokens(fleet.front, "/v1/completions", body) == 64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
+def test_nothing_outlives_the_supervisor_and_only_sigterm_lets_streams_finish(script_folder, number):
+    with running_fleet(script_folder, exit_status=-number if number == signal.SIGKILL else 0) as fleet:
+        processes = fleet.everything()
+        body = {"prompt": "PAUSE:2." + say("Hello there"), "stream": True} if number == signal.SIGTERM else ENDLESS
+        with fleet.front.open("/v1/completions", body) as stream:
+            fleet.front.process.send_signal(number)
+            ending = read_to_the_end(stream)
+        if number == signal.SIGTERM:
+            assert "".join(event["choices"][0]["text"] for event in sse(ending)[:-1]) == "Hello there"
+        elif number == signal.SIGINT:
+            assert "shut down" in sse(ending)[-2]["error"]["message"]
+        fleet.front.process.wait(PATIENCE_S)
+        assert len(processes) == 6 and wait_for(lambda: all(map(gone, processes)), "every process to end")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ([], 1, "error: The weights are broken."),
+        (["--enable-lora", "--lora-dir", "."], 2, "Use --lora-modules"),
+        (["--kv-events-config", '{"enable_kv_cache_events": true}'], 2, "start single servers"),
+    ],
+)
+def test_a_fleet_that_cannot_start_says_why(script_folder, tmp_path, flags, status, message):
+    folder = shutil.copytree(script_folder, tmp_path / "model")
+    (folder / "broken").touch()
+    command = serve_command(folder, "-dp", 2, "--device", "cpu", *flags, scripted=True)
+    # The pipe ends only when every process that inherited it has.
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert result.returncode == status and message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_each_replica_gets_its_own_gpus(monkeypatch):
+    monkeypatch.setattr(devices, "visible_gpus", lambda: ["7", "GPU-ab", "2", "3", "4", "5", "6", "0", "1"])
+
+    def shares(replicas, **settings):
+        environments = devices.replica_environments(EngineConfig(**settings), replicas)
+        return [environment["CUDA_VISIBLE_DEVICES"] for environment in environments]
+
+    assert shares(3) == ["7", "GPU-ab", "2"]
+    assert shares(2, tensor_parallel_size=2, pipeline_parallel_size=2) == ["7,GPU-ab,2,3", "4,5,6,0"]
+    assert shares(2, device="cpu") == ["", ""]
+    with pytest.raises(InputError, match="5 replicas need 10 GPUs, 2 each, and CUDA shows 9"):
+        shares(5, tensor_parallel_size=2)
