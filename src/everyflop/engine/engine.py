@@ -13,6 +13,7 @@ from everyflop.engine.sampling import Draws, SamplingState
 from everyflop.engine.speculation import Speculator
 from everyflop.engine.startup import start
 from everyflop.runner.sampler import PendingResult
+from everyflop.scheduler.memory import CacheListener
 from everyflop.scheduler.scheduler import Limits, Scheduler
 
 
@@ -30,6 +31,7 @@ class Engine:
         self._overlap = on_gpu if config.async_scheduling is None else config.async_scheduling
         self._steps = 0
         self._roofline_seconds = 0.0
+        self._listener: CacheListener | None = None
         self._start_empty()
 
     def _start_empty(self) -> None:
@@ -48,6 +50,8 @@ class Engine:
                 states=capacity.states,
             )
         )
+        if self._listener is not None:
+            self.listen(self._listener)
         table = self._scheduler.table
         self._sampling = SamplingState(table, self.info, config.seed, config.watermark_key)
         self._committer = Committer(table, self._sampling, self.info.vocab_size, self.info.eos_token_ids)
@@ -60,6 +64,11 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return bool(self._scheduler.sequences) or self._in_flight is not None
+
+    def listen(self, listener: CacheListener) -> None:
+        """Tell `listener` of each change to the prefix cache. Call it before the first request."""
+        self._listener = self._scheduler.memory.listener = listener
+        listener.cleared()
 
     def add(self, request: Request) -> None:
         self.info.check(request)
