@@ -27,7 +27,7 @@ def plan_gathers(sequences: Sequences, page_table: Tensor, cache: KVCache, windo
     """Sequences go together if they have as many queries and about as many keys, so that padding stays small."""
     (_, kv_heads, page_size, _), device = cache.keys.shape, page_table.device
     row_step = _row_step(cache.keys)
-    page_rows, head_rows, token_rows = (stride // row_step for stride in _strides(cache.keys))
+    page_rows, head_rows, token_rows = (stride // row_step for stride in cache.keys.stride()[:3])
     rows, counts, firsts = (field.astype(np.int64) for field in sequences)
     begins = np.maximum(firsts - window + 1, 0) if window else np.zeros_like(firsts)
     spans = firsts + counts - begins
@@ -52,28 +52,27 @@ def plan_gathers(sequences: Sequences, page_table: Tensor, cache: KVCache, windo
     return gathers
 
 
-def _strides(stored: Tensor) -> tuple[int, int, int]:
-    _, _, page_size, head_dim = stored.shape
-    return stored.stride(0), page_size * head_dim, head_dim
-
-
 def _row_step(stored: Tensor) -> int:
-    return math.gcd(*_strides(stored))
+    return math.gcd(*stored.stride()[:3])
 
 
-def _as_rows(stored: Tensor) -> Tensor:
+def _as_rows(stored: Tensor, keys: Tensor) -> Tensor:
     """A view with a row at every place where a key could begin, so that pages at any stride need no copy."""
-    step, last = _row_step(stored), sum((n - 1) * gap for n, gap in zip(stored.shape, _strides(stored), strict=False))
+    step, last = _row_step(keys), sum((keys.shape[axis] - 1) * keys.stride(axis) for axis in range(3))
     return stored.as_strided((last // step + 1, stored.shape[3]), (step, 1))
 
 
 def attend_gathered(
     queries: Tensor, cache: KVCache, gathers: list[Gather], scale: float, sinks: Tensor | None = None
 ) -> Tensor:
-    out, head_dim = torch.zeros_like(queries), queries.shape[2]
+    (_, heads, head_dim), width = queries.shape, cache.values.shape[3]
+    out = queries.new_zeros(len(queries), heads, width)
     for tokens, cache_rows, mask in gathers:
         keys, values = (
-            _as_rows(stored).index_select(0, cache_rows.flatten()).view(*cache_rows.shape, -1).to(queries.dtype)
+            _as_rows(stored, cache.keys)
+            .index_select(0, cache_rows.flatten())
+            .view(*cache_rows.shape, -1)
+            .to(queries.dtype)
             for stored in (cache.keys, cache.values)
         )
         own = queries[tokens]
@@ -87,5 +86,5 @@ def attend_gathered(
         result = torch.nn.functional.scaled_dot_product_attention(
             own, keys, values, mask.to(queries.dtype), scale=scale * cache.key_scale, enable_gqa=True
         )
-        out[tokens] = result.reshape(len(tokens), 1, -1, head_dim) if tokens.shape[1] == 1 else result.transpose(1, 2)
+        out[tokens] = result.reshape(len(tokens), 1, heads, width) if tokens.shape[1] == 1 else result.transpose(1, 2)
     return out if cache.value_scale == 1.0 else out * cache.value_scale

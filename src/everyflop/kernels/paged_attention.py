@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from everyflop.core.errors import InputError
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.attention_reference import Gather, attend_gathered, plan_gathers
 from everyflop.kernels.attention_tiles import BLOCKS_PER_SM, MAX_SPARE_FACTOR, TILE_FIELDS, Sequences, TilePlanner
@@ -114,7 +113,7 @@ def plan_attention(
     return AttentionPlan(sequences, page_table, short.to(queries.device), long.to(queries.device))
 
 
-def split_buffers(planner: TilePlanner, plan: AttentionPlan, queries: Tensor, width: int) -> tuple[Tensor, ...]:
+def _split_buffers(planner: TilePlanner, plan: AttentionPlan, queries: Tensor, width: int) -> tuple[Tensor, ...]:
     """Where splits leave their results and the logarithms of their totals, and count their arrivals."""
     blocks = max(1, min(len(plan.short_tiles), planner.split_tiles)) * (queries.shape[1] // planner.group)
     assert blocks <= MAX_COUNTERS
@@ -131,7 +130,7 @@ def paged_attention_reference(
     *,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    key = window, cache.keys.shape, cache.keys.stride(0)
+    key = window, cache.keys.shape, cache.keys.stride()
     if key not in plan.gathers:
         plan.gathers[key] = plan_gathers(plan.sequences, plan.page_table, cache, window)
     return attend_gathered(queries, cache, plan.gathers[key], scale, sinks)
@@ -141,6 +140,7 @@ def paged_attention_reference(
 def _attend(
     state: tl.tuple,
     query: tl.tensor,
+    query_tail: tl.tensor,
     positions: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -152,6 +152,7 @@ def _attend(
     PAGE_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     MASKED: tl.constexpr,
@@ -166,19 +167,24 @@ def _attend(
         else:
             page = tl.load(pages + tl.minimum(indices, end - 1) // PAGE_SIZE)
         # page * stride passes 2**31 once a layer's cache exceeds 4 GiB.
-        offsets = (page.to(tl.int64) * PAGE_STRIDE + indices % PAGE_SIZE * HEAD_DIM)[:, None] + dims
+        slots = (page.to(tl.int64) * PAGE_STRIDE + indices % PAGE_SIZE * (HEAD_DIM + TAIL))[:, None]
+        offsets = slots + dims
         stored = indices < end
         if WINDOW:
             stored &= indices >= begin
         if MASKED or query.shape[1] != HEAD_DIM:
             readable = stored[:, None] & (dims < HEAD_DIM)
             key = tl.load(keys + offsets, mask=readable, other=0.0)
-            value = tl.load(values + offsets, mask=readable, other=0.0)
+            value = key if TAIL else tl.load(values + offsets, mask=readable, other=0.0)
         else:
             key = tl.load(keys + offsets)
-            value = tl.load(values + offsets)
+            value = key if TAIL else tl.load(values + offsets)
 
         scores = tl.dot(query, key.to(query.dtype).T, input_precision="ieee")
+        if TAIL:
+            tail_dims = tl.arange(0, query_tail.shape[1])[None, :]
+            tail = tl.load(keys + slots + HEAD_DIM + tail_dims, mask=stored[:, None] & (tail_dims < TAIL), other=0.0)
+            scores = tl.dot(query_tail, tail.to(query.dtype).T, scores, input_precision="ieee")
         if MASKED:
             distance = positions[:, None] - indices[None, :]
             visible = distance >= 0
@@ -244,17 +250,21 @@ def _paged_attention_kernel(
     scale: float,
     value_scale: float,
     KV_HEADS: tl.constexpr,
+    PARTS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
+    TAIL_DIMS: tl.constexpr,
     LONG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A KV head whose queries are cut into PARTS counts that often. With a TAIL, a key is its value and TAIL more."""
     kv_head = tl.program_id(0) % KV_HEADS
     tile = tiles + tl.program_id(0) // KV_HEADS * _TILE_FIELDS
     pages = page_table + tl.load(tile).to(tl.int64) * table_stride
@@ -280,9 +290,10 @@ def _paged_attention_kernel(
         start += split * share
         end = tl.minimum(end, start + share)
 
-    keys += kv_head * PAGE_SIZE * HEAD_DIM
-    values += kv_head * PAGE_SIZE * HEAD_DIM
-    if PDL and KEYS == 128:
+    KEY_DIM: tl.constexpr = HEAD_DIM + TAIL
+    keys += kv_head // PARTS * PAGE_SIZE * KEY_DIM
+    values += kv_head // PARTS * PAGE_SIZE * KEY_DIM
+    if PDL and KEYS == 128 and not TAIL:
         # With so few blocks memory latency is the whole cost, and it can pass while the QKV product ends.
         ahead = tl.minimum(start + tl.arange(0, 256), first_position)
         lines = tl.load(pages + ahead // PAGE_SIZE).to(tl.int64) * STRIDE + ahead % PAGE_SIZE * HEAD_DIM
@@ -291,17 +302,22 @@ def _paged_attention_kernel(
             prefetch(values + lines + column)
     await_inputs(PDL)
 
-    query = tl.load(queries + offsets, mask=live & (dims < HEAD_DIM), other=0.0)
+    queries += heads[:, None] * KEY_DIM
+    query = tl.load(queries + dims, mask=live & (dims < HEAD_DIM), other=0.0)
     if keys.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
         # FP8 widens to float16 in one instruction, and to bfloat16 in three.
         query = query.to(tl.float16)
+    query_tail = query
+    if TAIL:
+        tail_dims = tl.arange(0, TAIL_DIMS)[None, :]
+        query_tail = tl.load(queries + HEAD_DIM + tail_dims, mask=live & (tail_dims < TAIL), other=0.0).to(query.dtype)
     state = tl.zeros((ROWS, DIMS), tl.float32), tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
-    inputs = query, positions, keys, values, pages
+    inputs = query, query_tail, positions, keys, values, pages
     if LONG and not WINDOW:
         # Every row sees the blocks before the tile's first position, so they need no mask.
         start = (first_position + 1) // KEYS * KEYS
-        state = _attend(state, *inputs, 0, 0, start, scale, STRIDE, PAGE_SIZE, HEAD_DIM, KEYS, WINDOW, False)
-    state = _attend(state, *inputs, start, begin, end, scale, STRIDE, PAGE_SIZE, HEAD_DIM, KEYS, WINDOW, True)
+        state = _attend(state, *inputs, 0, 0, start, scale, STRIDE, PAGE_SIZE, HEAD_DIM, TAIL, KEYS, WINDOW, False)
+    state = _attend(state, *inputs, start, begin, end, scale, STRIDE, PAGE_SIZE, HEAD_DIM, TAIL, KEYS, WINDOW, True)
     if sinks is not None:
         sink = tl.load(sinks + kv_head * GROUP + rows % GROUP) * 1.4426950408889634
         state = _add_sink(state, tl.where(split == 0, sink, _NOTHING))
@@ -337,40 +353,35 @@ def paged_attention(
     """`queries` is contiguous [tokens, heads, head_dim]. Rows that belong to no sequence are left unwritten.
 
     With `window`, a token sees itself and the `window - 1` before it. `sinks` is float32 [heads]: a score that joins
-    each of a head's softmaxes and has no value.
+    each of a head's softmaxes and has no value. In a latent cache the values are a view of each key's first part.
     """
     chip = kernel_chip(queries)
     if chip is None:
         return paged_attention_reference(queries, cache, plan, scale, window, sinks=sinks)
-    _, kv_heads, page_size, head_dim = cache.keys.shape
-    planner = tile_planner(chip, queries.shape[1], kv_heads, queries.dtype, head_dim)
-    if planner.group * kv_heads != queries.shape[1]:
-        raise InputError(f"On {chip.name}, at most {planner.long_rows} heads of {head_dim} may share their keys.")
-    dims = max(16, triton.next_power_of_2(head_dim))
+    (tokens, heads, key_dim), (_, kv_heads, page_size, head_dim) = queries.shape, cache.values.shape
+    planner = tile_planner(chip, heads, kv_heads, queries.dtype, key_dim)
+    groups, tail = heads // planner.group, key_dim - head_dim
+    dims, tail_dims = _padded(head_dim), _padded(tail)
     short, long = tiles or choose_tiles(chip, queries, cache, plan.repeatable)
-    out = torch.empty_like(queries)
-    splits = split_buffers(planner, plan, queries, dims)
+    out = queries.new_empty(tokens, heads, head_dim)
+
+    splits = _split_buffers(planner, plan, queries, dims)
     for table, tile, buffers in ((plan.long_tiles, long, (None,) * 3), (plan.short_tiles, short, splits)):
         if len(table):
             launch(
                 _paged_attention_kernel,
-                (len(table) * kv_heads,),
+                (len(table) * groups,),
                 *(queries, cache.keys, cache.values, out, plan.page_table, plan.page_table.stride(0), table, *buffers),
                 *(sinks, scale * cache.key_scale * math.log2(math.e), cache.value_scale),
-                *(
-                    kv_heads,
-                    planner.group,
-                    head_dim,
-                    page_size,
-                    cache.keys.stride(0),
-                    window or 0,
-                    tile.rows,
-                    tile.keys,
-                    dims,
-                ),
+                *(groups, groups // kv_heads, planner.group, head_dim, tail, page_size, cache.keys.stride(0)),
+                *(window or 0, tile.rows, tile.keys, dims, tail_dims),
                 LONG=table is plan.long_tiles,
                 PDL=chip.has_dependent_launch,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
     return out
+
+
+def _padded(width: int) -> int:
+    return 1 << (max(width, 16) - 1).bit_length()
