@@ -24,6 +24,7 @@ from everyflop.kernels.launch import (
     launch,
     prefetch,
 )
+from everyflop.kernels.prompt_attention import Prompts, attend_prompts, plan_prompts, suits_prompts
 
 # Past this a tile's sums fill the registers, and its operands the shared memory.
 MAX_NARROW_HEAD = 256
@@ -50,6 +51,8 @@ class AttentionPlan:
     repeatable: bool = False
     # The reference's indices for each window and layout, made by the first layer that needs them.
     gathers: dict[Hashable, list[Gather]] = field(default_factory=dict)
+    # Likewise for the long chunks that Hopper's own kernel takes.
+    prompts: dict[Hashable, Prompts | None] = field(default_factory=dict)
 
 
 def choose_tiles(
@@ -365,8 +368,16 @@ def paged_attention(
     short, long = tiles or choose_tiles(chip, queries, cache, plan.repeatable)
     out = queries.new_empty(tokens, heads, head_dim)
 
+    long_tiles = plan.long_tiles
+    if suits_prompts(chip, queries, cache) and len(long_tiles):
+        if (key := (window, heads, kv_heads, head_dim)) not in plan.prompts:
+            plan.prompts[key] = plan_prompts(plan.sequences, queries, kv_heads, window)
+        if prompts := plan.prompts[key]:
+            attend_prompts(chip, prompts, queries, cache, plan.page_table, scale, window, sinks, out)
+            long_tiles = long_tiles[:0] if len(prompts.runs) else long_tiles
+
     splits = _split_buffers(planner, plan, queries, dims)
-    for table, tile, buffers in ((plan.long_tiles, long, (None,) * 3), (plan.short_tiles, short, splits)):
+    for table, tile, buffers in ((long_tiles, long, (None,) * 3), (plan.short_tiles, short, splits)):
         if len(table):
             launch(
                 _paged_attention_kernel,
@@ -375,7 +386,7 @@ def paged_attention(
                 *(sinks, scale * cache.key_scale * math.log2(math.e), cache.value_scale),
                 *(groups, groups // kv_heads, planner.group, head_dim, tail, page_size, cache.keys.stride(0)),
                 *(window or 0, tile.rows, tile.keys, dims, tail_dims),
-                LONG=table is plan.long_tiles,
+                LONG=table is long_tiles,
                 PDL=chip.has_dependent_launch,
                 num_warps=tile.warps,
                 num_stages=tile.stages,

@@ -27,6 +27,7 @@ class Problem(ctypes.Structure):
         ("queries", Sequences),
         ("keys", Sequences),
         ("log_sum_exp", ctypes.c_void_p),
+        ("sinks", ctypes.c_void_p),
         *((name, ctypes.c_int) for name in ("heads", "group", "behind", "ahead", "slots", "band")),
         ("scale_log2", ctypes.c_float),
     )
@@ -38,8 +39,10 @@ def suits_hopper(chip: Chip, problem: AttentionProblem) -> bool:
     return chip.has_wgmma and problem.q.element_size() == 2 and not empty_panel
 
 
-def hopper_attention(chip: Chip, problem: AttentionProblem, out: Tensor, log_sum_exp: Tensor) -> None:
-    """The tensors' rows must be aligned."""
+def hopper_attention(
+    chip: Chip, problem: AttentionProblem, out: Tensor, log_sum_exp: Tensor | None, sinks: Tensor | None = None
+) -> None:
+    """The tensors' rows must be aligned. `sinks` take their share of the softmax, and none of `log_sum_exp`."""
     q, k, v, query_starts, key_starts = problem[:5]
     heads, head_dim = q.shape[2:]
     width = next(width for width in (64, 128, 256) if head_dim <= width)
@@ -55,18 +58,22 @@ def hopper_attention(chip: Chip, problem: AttentionProblem, out: Tensor, log_sum
     band = min(heads, max(1, L2_BUDGET_BYTES // max(1, head_bytes)) * problem.group)
 
     def sequences(tensor: Tensor, starts: Tensor | None) -> Sequences:
-        return Sequences(None if starts is None else starts.data_ptr(), problem.sequences, tensor.shape[1])
+        return Sequences(_address(starts), problem.sequences, tensor.shape[1])
 
     boxes = ((q, TILE_QUERIES), (k, tile_keys), (v, tile_keys), (out, 16))
     launch(
         CudaKernel.of("attention.cu", "attention", chip, 384, shared_bytes, **defines),
-        (min(heads * slots, chip.sm_count),),
+        (min(heads * slots, chip.sm_count) if q.numel() else 0,),
         *(_tensor_map(tensor, rows, packed=query_starts is not None) for tensor, rows in boxes),
         Problem(
-            *(sequences(q, query_starts), sequences(k, key_starts), log_sum_exp.data_ptr()),
+            *(sequences(q, query_starts), sequences(k, key_starts), _address(log_sum_exp), _address(sinks)),
             *(heads, problem.group, problem.behind, problem.ahead, slots, band, problem.scale * math.log2(math.e)),
         ),
     )
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def _tensor_map(tensor: Tensor, box_rows: int, packed: bool) -> TensorMap:

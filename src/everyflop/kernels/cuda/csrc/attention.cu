@@ -18,7 +18,7 @@ struct Sequences {
 
 // For packed sequences, the tensor map's rows end where the sequence does, and `outer` slides that end along the
 // tokens. So TMA itself keeps a tile from reading or writing the next sequence. Such a map's base lies before the
-// tensor, and a load that is wholly out of bounds can fault on it, so every load must hold at least one real value.
+// tensor, and a load that is wholly out of bounds can fault on it, so every box must hold at least one real value.
 struct Span {
   int length, first_row, outer;
   i64 first_token;
@@ -37,7 +37,8 @@ struct Span {
 
 struct Problem {
   Sequences queries, keys;
-  float* log_sum_exp;
+  float* log_sum_exp;  // Null if it is not wanted.
+  const float* sinks;  // For each head, a score that has no value. May be null.
   int heads, group;    // `group` query heads share a head of keys.
   int behind, ahead;   // How far a query sees, from its own position among the keys.
   int slots, band;     // Tiles of queries for each head, and the heads whose keys fit in L2 together.
@@ -260,6 +261,12 @@ struct Consumer {
     start_values();
     float inverse_sums[2], log_sums[2];
     softmax.finish(inverse_sums, log_sums);
+    if (problem.sinks != nullptr) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const float odds = fast_exp2((problem.sinks[work.head] - log_sums[half]) * 1.44269504f);
+        inverse_sums[half] = __fdividef(inverse_sums[half], 1 + odds);
+      }
+    }
     finish_values();
     scale_out(inverse_sums);
     write(work, out_map, log_sums);
@@ -267,7 +274,9 @@ struct Consumer {
 
   DEVICE void write(const Work& work, const TensorMap& out_map, const float (&log_sums)[2]) {
     const int first_query = work.first_query + 16 * warp;
+    if (first_query >= work.queries.length) return;
     shared.outboxes[warp].send(out, out_map, work.queries.corner(0, first_query, work.head));
+    if (problem.log_sum_exp == nullptr) return;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int query = first_query + lane_index() / 4 + 8 * half;
       if (lane_index() % 4 != 0 || query >= work.queries.length) continue;
