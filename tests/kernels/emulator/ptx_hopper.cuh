@@ -45,6 +45,9 @@ inline u8* swizzled_byte(int rank, u32 address) {
 // Calls visit(byte in shared memory, byte in the tensor or null) for the whole box.
 template <class Visit>
 void for_box(const TensorMap& map, Corner at, int rank, u32 address, Visit visit) {
+  // A packed map, whose outer dimension slides along its rows, has a base that need not be mapped.
+  const bool packed = map.sizes[3] == map.sizes[1] + 1 && map.strides[2] == map.strides[0];
+  machine::require(!packed || (at.column < map.sizes[0] && at.row < map.sizes[1]), "a packed box wholly outside");
   const auto inside = [&](int axis, i64 index) { return 0 <= index && index < map.sizes[axis]; };
   for (int row = 0; row < map.box_rows; ++row) {
     const i64 start =
@@ -59,9 +62,6 @@ void for_box(const TensorMap& map, Corner at, int rank, u32 address, Visit visit
 }
 
 inline void tma_multicast(void* shared, const TensorMap& map, Corner at, Barrier& barrier, u16 blocks) {
-  // A packed map, whose outer dimension slides along its rows, has a base that need not be mapped.
-  const bool packed = map.sizes[3] == map.sizes[1] + 1 && map.strides[2] == map.strides[0];
-  machine::require(!packed || (at.column < map.sizes[0] && at.row < map.sizes[1]), "a packed load wholly outside");
   for (int rank = 0; rank < CLUSTER; ++rank) {
     if (!(blocks >> rank & 1)) continue;
     for_box(map, at, rank, shared_address(shared), [](u8* to, const u8* from) { *to = from ? *from : 0; });
@@ -77,6 +77,17 @@ inline void tma_store(const TensorMap& map, Corner at, const void* shared) {
   machine::current->stores.open.push_back([=] {
     for_box(map, at, machine::current->rank, shared_address(shared), [](const u8* from, u8* to) {
       if (to) *to = *from;
+    });
+  });
+  machine::current->stores.commit();
+}
+
+inline void tma_add(const TensorMap& map, Corner at, const void* shared) {
+  machine::current->stores.open.push_back([=] {
+    for_box(map, at, machine::current->rank, shared_address(shared), [](const u8* from, u8* to) {
+      if (!to || u64(to) % 2) return;
+      u16& sum = *reinterpret_cast<u16*>(to);
+      sum = to_half(from_half(sum) + from_half(*reinterpret_cast<const u16*>(from)));
     });
   });
   machine::current->stores.commit();

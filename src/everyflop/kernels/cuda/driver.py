@@ -15,13 +15,14 @@ from everyflop.kernels.cuda.compiler import Binary, Defines, compile_cuda
 
 TMA_ROW_BYTES = 128
 TENSOR_MAP_BYTES = 128
+_SUM_TYPES = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 
 
 @dataclass(frozen=True)
 class TensorMap:
     """What TMA needs to move boxes of `box_rows` rows of 128 bytes. Dimensions run innermost first.
 
-    The first is contiguous; `strides` has the other three's, in bytes.
+    The first is contiguous; `strides` has the other three's, in bytes. `sum_type` is for a map that TMA adds to.
     """
 
     address: int
@@ -29,6 +30,7 @@ class TensorMap:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     box_rows: int
+    sum_type: torch.dtype | None = None
 
 
 @dataclass(frozen=True)
@@ -113,10 +115,10 @@ def _load(kernel: CudaKernel, device: int) -> Any:
 @lru_cache(maxsize=4096)
 def _encode(tensor: TensorMap) -> Any:
     driver = _driver()
-    types = driver.CUtensorMapDataType
+    kind = _SUM_TYPES[tensor.sum_type] if tensor.sum_type else f"UINT{8 * tensor.item_bytes}"
     encoded = _call(
         "cuTensorMapEncodeTiled",
-        types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if tensor.item_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         4,
         tensor.address,
         [driver.cuuint64_t(size) for size in tensor.sizes],

@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -58,7 +59,9 @@ class Step:
     def runs_on(self, chip: Chip) -> bool:
         return chip.has_wgmma or not self.hopper
 
-    def kernel(self, chip: Chip, out_dtype: torch.dtype = torch.bfloat16) -> CudaKernel:
+    def kernel(
+        self, chip: Chip, out_dtype: torch.dtype = torch.bfloat16, gated: bool = False, accumulate: bool = False
+    ) -> CudaKernel:
         stage_bytes = (self.tile_m + self.tile_n) * TMA_ROW_BYTES
         stages = min(self.stages, chip.shared_memory_bytes // stage_bytes)
         shared_bytes = stages * stage_bytes
@@ -69,7 +72,8 @@ class Step:
         if self.persistent:
             defines["OUT_BUFFERS"] = (chip.shared_memory_bytes - shared_bytes) // OUT_BUFFER_BYTES
             shared_bytes += defines["OUT_BUFFERS"] * OUT_BUFFER_BYTES
-        defines |= {name: 1 for name, wanted in (("FP8", self.fp8), ("FLOAT16", out_dtype == torch.float16)) if wanted}
+        flags = {"FP8": self.fp8, "FLOAT16": out_dtype == torch.float16, "GATED": gated, "ACCUMULATE": accumulate}
+        defines |= {name: 1 for name, wanted in flags.items() if wanted}
         return CudaKernel.of(self.source, self.name, chip, self.threads, shared_bytes, **defines)
 
 
@@ -112,6 +116,22 @@ def run_step(
         return a.new_zeros(m, n, dtype=out_dtype)
     a, weight = with_aligned_rows(a), with_aligned_rows(weight)
     out = a.new_empty(m, n + -n % 8, dtype=out_dtype)[:, :n]
+    write_step(step, chip, a, weight, scales, out)
+    return out.contiguous()
+
+
+def write_step(
+    step: Step,
+    chip: Chip,
+    a: Tensor,
+    weight: Tensor,
+    scales: tuple[Tensor, ...],
+    out: Tensor,
+    gated: bool = False,
+    accumulate: bool = False,
+) -> None:
+    """All rows must be aligned. A persistent step can apply SwiGLU to pairs of columns, or add to `out`."""
+    (m, k), n = a.shape, len(weight)
     blocks = cdiv(m, step.tile_m * step.cluster) * step.cluster * cdiv(n, step.tile_n)
 
     args: list[object]
@@ -119,18 +139,21 @@ def run_step(
         args = [_matrix(a), _matrix(weight), _matrix(out)]
     else:
         args = [_tensor_map(a, step.tile_m), _tensor_map(weight, step.tile_n // step.cluster)]
-        args += [_tensor_map(out, 16), m, n, k] if step.persistent else [_matrix(out), k]
+        args += [_tensor_map(out, 16, accumulate), m, n, k] if step.persistent else [_matrix(out), k]
         args += [Scales(scale.data_ptr(), *scale.stride(), len(scale)) for scale in scales]
     if step.persistent:
         blocks = min(blocks, chip.sm_count // step.cluster * step.cluster)
-    launch(step.kernel(chip, out_dtype), (blocks,), *args)
-    return out.contiguous()
+    launch(_kernel(step, chip, out.dtype, gated, accumulate), (blocks,), *args)
+
+
+_kernel = cache(Step.kernel)
 
 
 def _matrix(tensor: Tensor) -> Matrix:
     return Matrix(tensor.data_ptr(), tensor.stride(0), *tensor.shape)
 
 
-def _tensor_map(tensor: Tensor, box_rows: int) -> TensorMap:
+def _tensor_map(tensor: Tensor, box_rows: int, summed: bool = False) -> TensorMap:
     (rows, columns), size = tensor.shape, tensor.element_size()
-    return TensorMap(tensor.data_ptr(), size, (columns, rows, 1, 1), (tensor.stride(0) * size,) * 3, box_rows)
+    strides, sum_type = (tensor.stride(0) * size,) * 3, tensor.dtype if summed else None
+    return TensorMap(tensor.data_ptr(), size, (columns, rows, 1, 1), strides, box_rows, sum_type)

@@ -3,6 +3,12 @@
 #include "persistent.cuh"
 
 constexpr int BLOCK = 128, BLOCKS = TILE_N / BLOCK;
+// In a gated B the rows of a tile's two blocks alternate, and every row has an entry among the scales.
+#ifdef GATED
+constexpr bool ALTERNATE = true;
+#else
+constexpr bool ALTERNATE = false;
+#endif
 
 KERNEL(THREADS, 1)
 block_scaled_matmul(TENSOR_MAP a, TENSOR_MAP b, TENSOR_MAP c, int m, int n, int k, Scales a_scales, Scales b_scales) {
@@ -10,7 +16,8 @@ block_scaled_matmul(TENSOR_MAP a, TENSOR_MAP b, TENSOR_MAP c, int m, int n, int 
     const int row = corner.row + 16 * consumer.warp + lane_index() / 4;
     // Lanes 0 and 1 of each four fetch the scales of its two rows, lanes 2 and 3 those of B's blocks, a step ahead.
     const int role = lane_index() % 4;
-    const float* source = role < 2 ? a_scales.row(row + 8 * role) : b_scales.row(corner.column / BLOCK + role - 2);
+    const int first_block = ALTERNATE ? corner.column : corner.column / BLOCK;
+    const float* source = role < 2 ? a_scales.row(row + 8 * role) : b_scales.row(first_block + role - 2);
     const i64 stride = role < 2 ? a_scales.step_stride : b_scales.step_stride;
     float fetched = load_early(source);
 
@@ -37,13 +44,14 @@ block_scaled_matmul(TENSOR_MAP a, TENSOR_MAP b, TENSOR_MAP c, int m, int n, int 
           if (step + 1 < steps) fetched = load_early(source += stride);
         }
         if (last && step + 1 < steps) consumer.ring.wait(consumer.cursor);
-        const float factors[2] = {scales[0] * scales[2 + block], scales[1] * scales[2 + block]};
+        float factors[4];
+        UNROLL for (int i = 0; i < 4; ++i) factors[i] = scales[i / 2] * scales[2 + (ALTERNATE ? i % 2 : block)];
 
         wgmma_wait<0>();
         pin(product);
         if (last) consumer.ring.release(cursor);
         UNROLL for (int i = 0; i < BLOCK / 2; ++i) {
-          sums[block * BLOCK / 2 + i] += factors[i / 2 % 2] * product[i];
+          sums[block * BLOCK / 2 + i] += factors[i % 4] * product[i];
           pin(sums[block * BLOCK / 2 + i]);
         }
       }

@@ -101,7 +101,7 @@ template <int BUFFERS>
 struct Outbox {
   Panel<16> panels[BUFFERS];
 
-  template <int COUNT>
+  template <bool ADD = false, int COUNT>
   DEVICE void send(const float (&sums)[COUNT], const TensorMap& map, Corner at) {
     constexpr int PIECES = COUNT / 32, USED = PIECES < BUFFERS ? PIECES : BUFFERS;
     const int lane = lane_index();
@@ -116,7 +116,7 @@ struct Outbox {
       }
       fence_for_async();
       __syncwarp();
-      if (lane == 0) tma_store(map, at, buffer);
+      if (lane == 0) ADD ? tma_add(map, at, buffer) : tma_store(map, at, buffer);
     }
   }
 

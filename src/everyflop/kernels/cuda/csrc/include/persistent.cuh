@@ -1,7 +1,7 @@
 // The frame of steps 13 and 14 and of the block-scaled product: one block on each SM, working through many tiles.
 // The blocks of a cluster take tiles above one another, so they share B.
 #pragma once
-#include "hopper_matmul.cuh"
+#include "epilogue.cuh"
 
 struct Shared {
   Stage stages[STAGES];
@@ -53,7 +53,7 @@ DEVICE void persistent_matmul(const TensorMap& a, const TensorMap& b, const Tens
     Sums sums;
     for_my_tiles(m, n, [&](Position corner) {
       compute(consumer, sums, corner, steps);
-      shared.outboxes[warp].send(sums, c, {corner.column, corner.row + 16 * warp});
+      finish_tile(shared.outboxes[warp], sums, c, {corner.row + 16 * warp, corner.column});
     });
     shared.outboxes[warp].flush();
   }

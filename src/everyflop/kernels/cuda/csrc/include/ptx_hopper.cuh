@@ -100,6 +100,14 @@ DEVICE void tma_store(const TensorMap& map, Corner at, const void* shared) {
                : "memory");
 }
 
+// The same, but the box is added to what the tensor holds, in the map's type.
+DEVICE void tma_add(const TensorMap& map, Corner at, const void* shared) {
+  asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               "cp.async.bulk.commit_group;" ::"l"(&map),
+               "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(shared_address(shared))
+               : "memory");
+}
+
 // Waits until at most PENDING of this thread's stores still read shared memory.
 template <int PENDING>
 DEVICE void tma_store_wait() {

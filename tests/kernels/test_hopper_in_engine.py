@@ -1,0 +1,77 @@
+"""The library's CUDA kernels as the engine calls them: on a Hopper GPU, or in the emulator beside Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from everyflop.hardware.chip import CHIPS
+from everyflop.kernels import prompt_attention
+from everyflop.kernels.attention_tiles import Sequences
+from everyflop.kernels.check_attention import step_case
+from everyflop.kernels.check_case import Draw, PoisonedMemory, error
+from everyflop.kernels.check_products import layer_product_cases
+from everyflop.kernels.kv_cache import KVCache
+from everyflop.kernels.launch import intercepting, kernel_chip
+from everyflop.kernels.paged_attention import paged_attention, plan_attention
+from tests.kernels.devices import DEVICE, HALF
+from tests.kernels.library.test_kernels import CUDA, by_name, cuda_kernels
+
+H100 = CHIPS["sm_90"]
+
+
+@pytest.fixture
+def hopper():
+    with cuda_kernels():
+        if not kernel_chip(torch.empty(0, device=DEVICE)).has_wgmma:
+            pytest.skip("needs Hopper")
+        yield
+
+
+@CUDA
+@pytest.mark.parametrize("case", by_name(layer_product_cases(H100)))
+def test_product_with_an_epilogue_matches_float64(case, hopper):
+    assert case.error(DEVICE) <= case.tolerance
+
+
+@CUDA
+@pytest.mark.kernel
+@pytest.mark.parametrize("settings", [{"fp8": True}, {"window": 100, "sinks": True}])
+def test_long_chunks_among_short_ones_match_the_reference_in_little_scratch(settings, hopper, monkeypatch):
+    limits = {"MAX_GRAPH_TOKENS": 0, "MIN_READS_PER_KEY": 0, "MIN_FLOP": 0, "SCRATCH_BYTES": 1 << 20}
+    for name, value in limits.items():
+        monkeypatch.setattr(prompt_attention, name, value)
+    # The interpreter cannot run a dependent launch.
+    monkeypatch.setattr(type(H100), "has_dependent_launch", DEVICE.type == "cuda")
+    shapes = ((40, 1), (330, 140), (70, 3), (9, 1), (17, 17), (150, 20), (90, 1))
+    case = step_case("prompts", (6, 3), 64, shapes, dtype=HALF, **settings)
+    inputs = case.inputs(Draw(DEVICE))
+    with PoisonedMemory():
+        result = case.run(*inputs)
+    (prompts,) = inputs[2].prompts.values()
+    assert prompts.kv_heads_at_once == 2
+    assert error(result, case.reference(*inputs)) <= case.tolerance
+
+
+def launched(shapes, repeatable=False, tokens=4096):
+    """What one layer of an 8B model launches for sequences of (keys, queries)."""
+    names, meta = [], {"device": "meta", "dtype": torch.bfloat16}
+    queries, cache = torch.empty(tokens, 32, 128, **meta), KVCache(*torch.empty(2, 9, 8, 32, 128, **meta))
+    contexts, counts = np.array(shapes, np.int32).reshape(-1, 2).T
+    sequences = Sequences(np.zeros_like(counts), counts, contexts - counts)
+    with intercepting(H100, lambda kernel, args, _: names.append(getattr(kernel, "source", None) or kernel.__name__)):
+        plan = plan_attention(sequences, torch.empty(1, 9, dtype=torch.int32, device="meta"), queries, cache)
+        if repeatable:
+            plan = type(plan)(sequences, plan.page_table, plan.short_tiles, plan.long_tiles[:0], True)
+        paged_attention(queries, cache, plan, 1.0)
+    return names
+
+
+def test_only_long_chunks_of_large_steps_are_copied_and_warm_up_reaches_both_ways():
+    copied, paged = ["_copy_pages_kernel", "attention.cu"], ["_paged_attention_kernel"]
+    assert launched([(2048, 2048)] * 2) == copied + paged
+    assert launched([(100_000, 4096)]) == copied * 4 + paged
+    assert launched([]) == copied + paged * 2
+    assert launched([(2048, 2048)] * 2, repeatable=True) == paged
+    assert launched([(2048, 2048)], tokens=2048) == paged * 2
+    for shapes in ([(128, 128)] * 32, [(30_000, 20)], [(300_000, 4096)], [(500, 1)] * 3000):
+        assert launched(shapes) == paged * 2
