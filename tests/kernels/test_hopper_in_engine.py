@@ -1,4 +1,4 @@
-"""The library's CUDA kernels as the engine calls them: on a Hopper GPU, or in the emulator beside Triton's interpreter."""
+"""The library's CUDA kernels as the engine calls them: on Hopper, or in the emulator beside Triton's interpreter."""
 
 import numpy as np
 import pytest

@@ -19,6 +19,7 @@ from everyflop.layers.weights import DenseWeight, StackedWeight, Weight
 from everyflop.models.checkpoint import Checkpoint, DummyCheckpoint
 from everyflop.models.decoder import Decoder
 from everyflop.models.delta import load_delta
+from everyflop.models.latent import load_latent
 from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, LatentSpec, MixerSpec, MlpSpec, RopeSpec
 from everyflop.models.products import (
     Product,
@@ -134,7 +135,7 @@ class Loader:
 
     def mixer(self, layer_name: str, spec: MixerSpec, norm: Norm) -> Mixer:
         if isinstance(spec, LatentSpec):
-            raise ModelError("Latent attention is not supported.")
+            return load_latent(self, layer_name, spec, norm)
 
         if isinstance(spec, DeltaSpec):
             return load_delta(self, layer_name, spec, norm)
