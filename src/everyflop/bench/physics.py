@@ -51,7 +51,7 @@ class Physics:
         least_s = least.compute_seconds(ceilings) if self.setup.speculative else least.seconds(ceilings)
         step_ms = 1000 * self.model.step_bytes(1) / ceilings.bytes_per_second
         tpot_ms = figures.get("median_tpot_ms", 0)
-        context_ms = 1000 * self.model.kv_bytes(input_len) / ceilings.bytes_per_second
+        context_ms = 1000 * self.model.kv_read_bytes(input_len) / ceilings.bytes_per_second
         expected_ms = max(step_ms + context_ms, self.model.layers * LAYER_FLOOR_MS)
         if figures["output_throughput"] > ABOVE * requests * output_len / least_s:
             run.warnings.append(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from everyflop.bench.collectives.sweep import Sweep, bus_factor
-from everyflop.bench.planning.footprint import Footprint
+from everyflop.bench.planning.footprint import Footprint, head_counts
 from everyflop.core.errors import InputError
 from everyflop.hardware.datasheets import Datasheet
 from everyflop.hardware.roofline import Work
@@ -31,18 +31,15 @@ class Deployment:
             raise InputError(f"--gpu-memory-utilization must be above 0 and up to 1, not {self.memory_utilization}.")
         if not self.can_split(self.tp):
             sizes = ", ".join(str(tp) for tp in range(1, MAX_TP + 1) if self.can_split(tp))
-            spec = self.model.spec
-            raise InputError(f"{spec.heads} heads with {spec.kv_heads} for KV split {sizes} ways, not {self.tp}.")
-
-    def can_split(self, tp: int) -> bool:
-        return tp > 0 and all(
-            spec.heads % tp == 0 and (spec.kv_heads % tp == 0 or tp % spec.kv_heads == 0) for spec in self.model.specs
-        )
+            heads, shared = next(pair for pair in self._head_counts if not _divides(self.tp, *pair))
+            raise InputError(f"{heads} heads with {shared} for KV split {sizes} ways, not {self.tp}.")
 
     @property
-    def _kv_copies(self) -> float:
-        """With more GPUs than KV heads, each head is stored more than once."""
-        return max(self.tp / self.model.spec.kv_heads, 1)
+    def _head_counts(self) -> list[tuple[int, int]]:
+        return [head_counts(mixer) for mixer in self.model.mixers]
+
+    def can_split(self, tp: int) -> bool:
+        return all(_divides(tp, *pair) for pair in self._head_counts)
 
     @property
     def kv_budget_bytes(self) -> float:
@@ -51,7 +48,7 @@ class Deployment:
         return self.tp * usable - self.model.weight_bytes
 
     def users(self, context: int) -> int:
-        return max(int(self.kv_budget_bytes / (self.model.kv_bytes(context) * self._kv_copies)), 0)
+        return max(int(self.kv_budget_bytes / (self.model.kv_bytes(context, self.tp) + self.model.state_bytes)), 0)
 
     @property
     def max_context(self) -> int:
@@ -75,7 +72,8 @@ class Deployment:
 
     def decode_step_s(self, batch: int, context: int) -> float:
         after, before = (self.model.work_without_weights(batch, max(context - 1, 1), tokens) for tokens in (2, 1))
-        read = (after.bytes_moved - before.bytes_moved) * self._kv_copies + self.model.step_bytes(batch)
+        copies = batch * (self.model.kv_read_bytes(context, self.tp) - self.model.kv_read_bytes(context))
+        read = after.bytes_moved - before.bytes_moved + copies + self.model.step_bytes(batch)
         step = Work(read, after.flops - before.flops, after.fp8_flops - before.fp8_flops)
         return self._seconds(step) + self.all_reduce_s(batch)
 
@@ -87,6 +85,10 @@ class Deployment:
         work = self.model.work(concurrency, input_len, output_len, output_len, concurrency)
         tokens_a_step = concurrency * (input_len + output_len) / output_len
         return concurrency * output_len / (self._seconds(work) + output_len * self.all_reduce_s(tokens_a_step))
+
+
+def _divides(tp: int, heads: int, shared: int) -> bool:
+    return tp > 0 and heads % tp == 0 and (shared % tp == 0 or tp % shared == 0)
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,7 @@ class Plan:
     active_parameters: int
     weight_bytes: int
     kv_bytes_per_token: int
+    state_bytes_per_user: int
     kv_budget_bytes: int
     fits: bool
     max_context: int
@@ -162,8 +165,9 @@ def make_plan(deployment: Deployment, input_len: int, output_len: int, concurren
         output_len=output_len,
         parameters=model.parameters,
         active_parameters=model.active_parameters,
-        weight_bytes=round(model.weight_bytes),
+        weight_bytes=model.weight_bytes,
         kv_bytes_per_token=model.kv_bytes(1),
+        state_bytes_per_user=model.state_bytes,
         kv_budget_bytes=round(deployment.kv_budget_bytes),
         fits=most > 0,
         max_context=deployment.max_context,

@@ -6,16 +6,21 @@ from typing import Any
 from everyflop.core.errors import InputError
 from everyflop.hardware.datasheets import Datasheet
 from everyflop.models.fields import Fields
+from everyflop.models.quantized.config import read_patterns
+from everyflop.models.quantized.formats import matches
 
 
 @dataclass(frozen=True)
 class Precision:
-    """`bits` includes the scales. Embeddings and the head stay in 16 bits, as does attention if `spares_attention`."""
+    """`bits` includes the scales. Embeddings and the head stay in 16 bits, as do routers and what is `skipped`."""
 
     name: str
     bits: float
     product_bits: int = 16
-    spares_attention: bool = False
+    skipped: tuple[str, ...] = ()
+
+    def applies_to(self, module: str) -> bool:
+        return not any(matches(pattern, module) for pattern in self.skipped)
 
     def tflops(self, gpu: Datasheet) -> float:
         """A card without the format widens the weights and multiplies in 16 bits."""
@@ -45,7 +50,7 @@ def choose_precision(name: str | None, checkpoint: Fields) -> Precision:
         return _from_checkpoint(checkpoint) if checkpoint.values else _BF16
     if name.lower() not in PRECISIONS:
         raise InputError(f"quantization must be one of {', '.join(PRECISIONS)}, not {name!r}.")
-    return replace(PRECISIONS[name.lower()], spares_attention=_spares_attention(checkpoint))
+    return replace(PRECISIONS[name.lower()], skipped=_skipped(checkpoint))
 
 
 def kv_element_bytes(name: str | None, checkpoint: Fields) -> int:
@@ -59,10 +64,8 @@ def kv_element_bytes(name: str | None, checkpoint: Fields) -> int:
     raise InputError(f"kv_cache_dtype must be auto, bf16 or fp8, not {name!r}.")
 
 
-def _spares_attention(settings: Fields) -> bool:
-    lists = (settings.get(name) for name in ("modules_to_not_convert", "ignore", "exclude_modules"))
-    names = [str(name) for listed in lists if isinstance(listed, list) for name in listed]
-    return any(name.rstrip("*.").endswith("self_attn") and "vis" not in name for name in names)
+def _skipped(settings: Fields) -> tuple[str, ...]:
+    return read_patterns(settings, "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 
 
 def _from_checkpoint(settings: Fields) -> Precision:
@@ -75,7 +78,7 @@ def _from_checkpoint(settings: Fields) -> Precision:
         precision = PRECISIONS.get(method, PRECISIONS["fp8"])
     else:
         raise InputError(f"The size of a checkpoint quantised by {method!r} is not known. Give --quantization.")
-    return replace(precision, spares_attention=_spares_attention(settings))
+    return replace(precision, skipped=_skipped(settings))
 
 
 def _weights_only(bits: int, group_size: Any) -> Precision:

@@ -6,7 +6,7 @@ from everyflop.hardware.datasheets import FIGURES, Datasheet
 
 
 def print_plan(plan: Plan, deployment: Deployment) -> None:
-    active = f" ({plan.active_parameters / 1e9:.3g}B active)" if deployment.model.experts else ""
+    active = f" ({plan.active_parameters / 1e9:.3g}B active)" if deployment.model.has_experts else ""
     print(
         f"{plan.parameters / 1e9:.3g}B parameters{active} in {plan.quantization}, KV cache in {plan.kv_cache_dtype}, "
         f"on {plan.tp} x {deployment.gpu.name}"
@@ -18,7 +18,7 @@ def print_plan(plan: Plan, deployment: Deployment) -> None:
         "for activations)."
     )
     if plan.fits:
-        _print_capacity(plan)
+        _print_capacity(plan, deployment)
     else:
         fewest = next((split.tp for split in plan.splits if split.fits), None)
         print(
@@ -28,9 +28,15 @@ def print_plan(plan: Plan, deployment: Deployment) -> None:
     _print_splits(plan, deployment)
 
 
-def _print_capacity(plan: Plan) -> None:
+def _print_capacity(plan: Plan, deployment: Deployment) -> None:
+    cost = f"{plan.kv_bytes_per_token / 1024:,.4g} KiB a token"
+    if windows := [mixer.window for mixer in deployment.model.mixers if mixer.window]:
+        beyond = deployment.model.kv_bytes(max(windows) + 1) - deployment.model.kv_bytes(max(windows))
+        cost += f", and {beyond / 1024:,.4g} KiB past the window of {max(windows):,}"
+    if plan.state_bytes_per_user:
+        cost += f", and {figure(plan.state_bytes_per_user / 2**20)} MiB of recurrent state a user"
     print(
-        f"KV cache: {figure(plan.kv_budget_bytes / GIB)} GiB at {plan.kv_bytes_per_token / 1024:,.4g} KiB a token. "
+        f"KV cache: {figure(plan.kv_budget_bytes / GIB)} GiB at {cost}. "
         f"The longest context is {plan.max_context:,} tokens.\n"
     )
     Table(

@@ -48,10 +48,10 @@ def _compressed_tensors(settings: Fields) -> Quantization:
             format_ = replace(format_, nvfp4_inputs=group.nested("input_activations").get("num_bits") == 4)
         stored_as = group if group.get("format") else settings
         stored_as.choice("format", _storage_names(format_))
-        rules += [("*" if target == "Linear" else target, format_) for target in _patterns(group, "targets")]
+        rules += [("*" if target == "Linear" else target, format_) for target in read_patterns(group, "targets")]
     # An exact name wins over a regular expression, and that over the class.
     rules.sort(key=lambda rule: (rule[0] == "*", rule[0].startswith("re:"), rule[0]))
-    return Quantization("compressed-tensors", tuple(rules), _patterns(settings, "ignore"), weight_only)
+    return Quantization("compressed-tensors", tuple(rules), read_patterns(settings, "ignore"), weight_only)
 
 
 def _compressed_tensors_format(weights: Fields) -> Format:
@@ -100,7 +100,7 @@ def _modelopt(settings: Fields) -> Quantization:
         if format_.is_nvfp4:
             source.choice("group_size", (NVFP4_GROUP,), NVFP4_GROUP)
         rules.append((pattern, format_))
-    skipped = _patterns(settings, "exclude_modules", "ignore")
+    skipped = read_patterns(settings, "exclude_modules", "ignore")
     return Quantization("modelopt", tuple(rules), skipped, weight_only_fp8=algorithm == "FP8_PB_WO")
 
 
@@ -111,17 +111,17 @@ def _fp8(settings: Fields) -> Quantization:
     if settings.get("weight_block_size") is not None:
         rows, group = _block(settings, "weight_block_size")
         format_ = Format("fp8", "fp8", group, rows)
-    return Quantization("fp8", (("*", format_),), _patterns(settings, "modules_to_not_convert", "ignored_layers"))
+    return Quantization("fp8", (("*", format_),), read_patterns(settings, "modules_to_not_convert", "ignored_layers"))
 
 
 def _mxfp8(settings: Fields) -> Quantization:
     format_ = Format("fp8", "fp8", MX_GROUP, microscaled=True)
-    return Quantization("mxfp8", (("*", format_),), _patterns(settings, "modules_to_not_convert", "ignored_layers"))
+    return Quantization("mxfp8", (("*", format_),), read_patterns(settings, "modules_to_not_convert", "ignored_layers"))
 
 
 def _mxfp4(settings: Fields) -> Quantization:
     format_ = Format("fp4", "mxfp4", MX_GROUP, microscaled=True)
-    return Quantization("mxfp4", (("*", format_),), _patterns(settings, "modules_to_not_convert"))
+    return Quantization("mxfp4", (("*", format_),), read_patterns(settings, "modules_to_not_convert"))
 
 
 def _gptq(settings: Fields) -> Quantization:
@@ -152,7 +152,7 @@ def _awq(settings: Fields) -> Quantization:
     _word(settings, "version" if settings.get("version") else "format", ("gemm",), "gemm")
     group = _group(settings, "q_group_size" if settings.get("q_group_size") else "group_size")
     format_ = Format("int4", "awq", group, symmetric=False)
-    return Quantization("awq", (("*", format_),), _patterns(settings, "modules_to_not_convert"))
+    return Quantization("awq", (("*", format_),), read_patterns(settings, "modules_to_not_convert"))
 
 
 def _check_cache_scheme(settings: Fields) -> None:
@@ -180,7 +180,7 @@ def _block(settings: Fields, name: str) -> tuple[int, int]:
     return sides[0], sides[1]
 
 
-def _patterns(settings: Fields, *names: str) -> tuple[str, ...]:
+def read_patterns(settings: Fields, *names: str) -> tuple[str, ...]:
     found: list[str] = []
     for name in names:
         patterns = settings.get(name, [])
