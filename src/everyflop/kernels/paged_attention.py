@@ -305,15 +305,17 @@ def _paged_attention_kernel(
             prefetch(values + lines + column)
     await_inputs(PDL)
 
-    queries += heads[:, None] * KEY_DIM
-    query = tl.load(queries + dims, mask=live & (dims < HEAD_DIM), other=0.0)
+    if TAIL:
+        queries += heads[:, None] * TAIL
+    query = tl.load(queries + offsets, mask=live & (dims < HEAD_DIM), other=0.0)
     if keys.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
         # FP8 widens to float16 in one instruction, and to bfloat16 in three.
         query = query.to(tl.float16)
     query_tail = query
     if TAIL:
         tail_dims = tl.arange(0, TAIL_DIMS)[None, :]
-        query_tail = tl.load(queries + HEAD_DIM + tail_dims, mask=live & (tail_dims < TAIL), other=0.0).to(query.dtype)
+        tails = queries + (heads[:, None] + 1) * HEAD_DIM + tail_dims
+        query_tail = tl.load(tails, mask=live & (tail_dims < TAIL), other=0.0).to(query.dtype)
     state = tl.zeros((ROWS, DIMS), tl.float32), tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
     inputs = query, query_tail, positions, keys, values, pages
     if LONG and not WINDOW:
