@@ -1,0 +1,175 @@
+"""How the matrices of a layer's experts lie in device memory, and how a kernel reads a tile of 4-bit ones.
+
+A run of 32 columns of a row makes four int32 words. Word t holds the four pairs of columns 8 j + 2 t and 8 j + 2 t + 1,
+one column in each half, which are what lane t of four hands to a tensor core. The runs of all rows lie together, so a
+tile is a few long reads. Within a half, the bits lie where few shifts and masks make a bfloat16 of them.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from everyflop.kernels.packing import FP4_VALUES
+
+RUN = 32
+# For each of a half's four codes, the places of its bits from the lowest.
+FP4_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
+INT4_PLACES = ((0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15))
+# A tile of FP4 is unpacked 2**26 times too small, so that one product with a scale below 2**28 does it all.
+LARGEST_FP4_SCALE = 2.0**27
+
+
+class Stack(NamedTuple):
+    """`values` is [experts, n, k], and `scale` of an 8-bit one float32 [experts, groups, n].
+
+    With 4 bits, `values` is int32 [experts, k / 32, n, 4], and `scale` and `zeros` are [experts, groups, n], of the
+    types in `Packed`. `row_scale` and `bias` are [experts, n].
+    """
+
+    values: Tensor
+    scale: Tensor | None = None
+    zeros: Tensor | None = None
+    row_scale: Tensor | None = None
+    bias: Tensor | None = None
+    fp4: bool = False
+
+    @property
+    def packed(self) -> bool:
+        return self.values.dtype == torch.int32
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        experts, first, second = self.values.shape[:3]
+        return (experts, second, first * RUN) if self.packed else (experts, first, second)
+
+    @property
+    def group(self) -> int:
+        """The columns that share a scale."""
+        return self.shape[2] // (1 if self.scale is None else self.scale.shape[1])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self if isinstance(part, Tensor))
+
+    def matrix(self, expert: int) -> Tensor:
+        """[n, k], in float32 if it is quantised."""
+        values = self.values[expert]
+        if self.scale is None:
+            return values
+        scale = self.scale[expert]
+        if scale.dtype == torch.uint8:
+            scale = (scale.float() - 127).exp2()
+        elif scale.dtype == torch.int8:
+            scale = scale.view(torch.float8_e4m3fn)
+        if self.packed:
+            codes = _unpack_codes(values, self.fp4)
+            zeros = 8 if self.zeros is None else self.zeros[expert].T.repeat_interleave(self.group, 1)
+            values = torch.tensor(FP4_VALUES, device=codes.device)[codes] if self.fp4 else codes - zeros
+        matrix = values.float() * scale.float().T.repeat_interleave(self.group, 1)
+        return matrix if self.row_scale is None else matrix * self.row_scale[expert, :, None]
+
+
+def pack_codes(codes: Tensor, fp4: bool) -> Tensor:
+    """uint8 [experts, n, k] to the words."""
+    pairs = codes.unflatten(2, (-1, 4, 4, 2))
+    halves = torch.zeros_like(pairs[..., 0, :, :], dtype=torch.int16)
+    for pair, places in enumerate(FP4_PLACES if fp4 else INT4_PLACES):
+        code = pairs[..., pair, :, :].short()
+        for bit, place in enumerate(places):
+            halves |= (code >> bit & 1) << place
+    return halves.contiguous().view(torch.int32).squeeze(-1).transpose(1, 2).contiguous()
+
+
+def _unpack_codes(words: Tensor, fp4: bool) -> Tensor:
+    halves = words.transpose(0, 1).contiguous().view(torch.int16).int()
+    layout = FP4_PLACES if fp4 else INT4_PLACES
+    pairs = [sum((halves >> place & 1) << bit for bit, place in enumerate(places)) for places in layout]
+    return torch.stack([torch.as_tensor(pair) for pair in pairs], 2).flatten(1)
+
+
+@triton.jit
+def _pair_bits(words: tl.tensor, FP4: tl.constexpr) -> tl.tuple:
+    """Each word's four pairs, as two bfloat16 in an int32: FP4 values times 2**-126, or integer codes plus 128."""
+    if FP4:
+        SIGNS: tl.constexpr = ~0x7FFF7FFF
+        BITS: tl.constexpr = SIGNS | 0x01C001C0
+        last = (words << 1) & SIGNS | (words >> 3) & 0x01800180 | (words >> 7) & 0x00400040
+        return words & BITS, (words << 3) & BITS, (words << 6) & BITS, last
+    else:
+        CODES: tl.constexpr = 0x000F000F
+        BASE: tl.constexpr = 0x43004300
+        return words & CODES | BASE, words >> 4 & CODES | BASE, words >> 8 & CODES | BASE, words >> 12 & CODES | BASE
+
+
+@triton.jit
+def _widen(stored: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """A scale, as float32 or with FAST as two bfloat16 in an int32. FP4's, which are bytes, come out times 2**100."""
+    if stored.dtype == tl.uint8:
+        exponent = stored.to(tl.int32) + 100
+        return exponent * 0x00800080 if FAST else (exponent << 23).to(tl.float32, bitcast=True)
+    else:
+        if stored.dtype == tl.int8:
+            scale = ((stored.to(tl.int32) << 20) & ~0x78000000).to(tl.float32, bitcast=True) * 2.0**120 * 2.0**100
+        else:
+            scale = stored.to(tl.float32)
+        return scale.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32) * 0x00010001 if FAST else scale
+
+
+@triton.jit
+def _scale_pair(bits: tl.tensor, zero: tl.tensor, scale: tl.tensor, FP4: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+    """The two values of each int32, along a new last axis."""
+    if FAST:
+        if not FP4:
+            minus_base = zero * 0x00010001 | ~0x3CFF3CFF
+            bits = tl.inline_asm_elementwise(
+                "{ .reg .b32 one; mov.b32 one, 0x3F803F80; fma.rn.bf16x2 $0, $1, one, $2; }",
+                *("=r,r,r", [bits, minus_base], tl.int32, True, 1),
+            )
+        low, high = tl.inline_asm_elementwise(
+            "{ .reg .b32 pair; mov.b32 pair, 0x80008000; fma.rn.bf16x2 pair, $2, $3, pair; mov.b32 {$0, $1}, pair; }",
+            *("=h,=h,r,r", [bits, scale], (tl.bfloat16, tl.bfloat16), True, 1),
+        )
+    else:
+        low, high = (bits << 16).to(tl.float32, bitcast=True), (bits & ~0xFFFF).to(tl.float32, bitcast=True)
+        if FP4:
+            low, high = low * scale * 2.0**26, high * scale * 2.0**26
+        else:
+            low, high = (low - (zero + 128)) * scale, (high - (zero + 128)) * scale
+    return tl.join(low, high)
+
+
+@triton.jit
+def unpack_tile(
+    words: tl.tensor,
+    scale: tl.tensor,
+    zeros: tl.tensor,
+    rows: tl.tensor,
+    first_run: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUNS: tl.constexpr,
+    FP4: tl.constexpr,
+    FAST: tl.constexpr,
+) -> tl.tensor:
+    """[rows, 32 RUNS] of one expert, without the row scales. Past the last run, that one repeats.
+
+    It is float32, or with FAST bfloat16, and then 2**26 times too small if FP4.
+    """
+    runs = first_run + tl.arange(0, RUNS)[None, :, None]
+    if K // 32 % RUNS:
+        runs = tl.minimum(runs, K // 32 - 1)
+    rows = rows[:, None, None]
+    pairs = _pair_bits(tl.load(words + (runs * N + rows) * 4 + tl.arange(0, 4)[None, None, :]), FP4)
+    values = ()
+    for pair in tl.static_range(4):
+        if pair * 8 % GROUP == 0 or GROUP % 32 and 32 % GROUP:
+            groups = (runs * 32 + pair * 8) // GROUP * N + rows
+            factor = _widen(tl.load(scale + groups), FAST)
+            zero = tl.full(groups.shape, 8, tl.int32) if zeros is None else tl.load(zeros + groups).to(tl.int32)
+        values += (_scale_pair(pairs[pair], zero, factor, FP4, FAST),)
+    tile = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
+    return tl.reshape(tl.permute(tile, (0, 1, 4, 5, 2, 3)), (rows.shape[0], RUNS * 32))
