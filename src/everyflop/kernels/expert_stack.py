@@ -123,7 +123,7 @@ def _scale_pair(bits: tl.tensor, zero: tl.tensor, scale: tl.tensor, FP4: tl.cons
     """The two values of each int32, along a new last axis."""
     if FAST:
         if not FP4:
-            minus_base = zero * 0x00010001 | ~0x3CFF3CFF
+            minus_base = (tl.zeros_like(scale) + zero) * 0x00010001 | ~0x3CFF3CFF
             bits = tl.inline_asm_elementwise(
                 "{ .reg .b32 one; mov.b32 one, 0x3F803F80; fma.rn.bf16x2 $0, $1, one, $2; }",
                 *("=r,r,r", [bits, minus_base], tl.int32, True, 1),
@@ -167,9 +167,10 @@ def unpack_tile(
     values = ()
     for pair in tl.static_range(4):
         if pair * 8 % GROUP == 0 or GROUP % 32 and 32 % GROUP:
-            groups = (runs * 32 + pair * 8) // GROUP * N + rows
+            # A copy for each word: the compiler loads ahead only what gives every thread 4 bytes.
+            groups = tl.broadcast_to((runs * 32 + pair * 8) // GROUP * N + rows, pairs[0].shape)
             factor = _widen(tl.load(scale + groups), FAST)
-            zero = tl.full(groups.shape, 8, tl.int32) if zeros is None else tl.load(zeros + groups).to(tl.int32)
+            zero = 8 if zeros is None else tl.load(zeros + groups).to(tl.int32)
         values += (_scale_pair(pairs[pair], zero, factor, FP4, FAST),)
     tile = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
     return tl.reshape(tl.permute(tile, (0, 1, 4, 5, 2, 3)), (rows.shape[0], RUNS * 32))

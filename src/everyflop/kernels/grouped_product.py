@@ -6,7 +6,6 @@ straight to the tensor cores. K is never split, so a pair's result does not depe
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +14,7 @@ from everyflop.hardware.chip import Chip
 from everyflop.kernels.expert_stack import RUN, Stack, unpack_tile
 from everyflop.kernels.gating import Gating, apply_gate, gate_reference
 from everyflop.kernels.launch import await_inputs, kernel_chip, launch
-from everyflop.kernels.norm import Norm, quantize_rows, quantize_rows_reference, rms_norm
+from everyflop.kernels.norm import quantize_rows, quantize_rows_reference
 from everyflop.kernels.routing import Groups
 
 
@@ -211,7 +210,6 @@ def grouped_product(
     gating: Gating | None = None,
     addend: Tensor | None = None,
     out: Tensor | None = None,
-    norm: Norm | None = None,
     tile: GroupedTile | None = None,
 ) -> Tensor:
     """`x` has a row for each token, or for each pair. Returns a row for each pair, written only for those in `groups`.
@@ -222,13 +220,11 @@ def grouped_product(
     pairs = tokens * groups.top_k
     out = x.new_empty(pairs, n // (2 if gating else 1)) if out is None else out
     chip, x_scale = kernel_chip(x), None
-    if chip is not None and stack.values.element_size() == 1:
-        x, x_scale = quantize_rows(x, stack.values.dtype, norm, stack.group if stack.group < k else None)
-    elif norm:
-        x = rms_norm(x, norm)
     if chip is None:
         grouped_product_reference(x, stack, groups, out, gating, addend)
         return out
+    if stack.values.element_size() == 1:
+        x, x_scale = quantize_rows(x, stack.values.dtype, None, stack.group if stack.group < k else None)
     tile = tile or choose_tile(chip, pairs / groups.spread, stack, x.element_size())
     # Each expert that has pairs adds at most one tile that is not full.
     token_tiles = (pairs + min(experts, pairs) * (tile.tokens - 1)) // tile.tokens

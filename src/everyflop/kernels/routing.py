@@ -16,8 +16,7 @@ from everyflop.kernels.launch import await_inputs, kernel_chip, launch
 class Rule(NamedTuple):
     """Scores are the softmax of the logits, or their `sigmoid`. A softmax after the choice is `renormalize`.
 
-    Only experts of the `top_groups` best `groups` are chosen. A group counts as its best softmax score, or as the sum
-    of its two best sigmoid scores.
+    Only experts of the `top_groups` best `groups` are chosen. A group counts as the sum of its `group_best` best.
     """
 
     top_k: int
@@ -26,6 +25,7 @@ class Rule(NamedTuple):
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+    group_best: int = 1
 
 
 class Routing(NamedTuple):
@@ -48,22 +48,26 @@ class Choices(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """The first `counts[e]` of `pairs[e]` are the pairs of expert e, ascending. `pairs` is [experts, tokens]."""
+    """The first `counts[e]` of `pairs[e]` are the pairs of expert e, ascending. `pairs` is [experts, tokens].
+
+    `spread` is the number of experts that pairs go to, here and on other ranks.
+    """
 
     counts: Tensor
     pairs: Tensor
     top_k: int
+    spread: int
 
 
 def choose_experts_reference(logits: Tensor, routing: Routing, cache_slots: Tensor) -> Choices:
     rule, owned = routing.rule, routing.owned
     scores = logits.sigmoid() if rule.sigmoid else logits.softmax(1)
-    merits = scores if rule.sigmoid else logits
+    merits = scores if rule.sigmoid or rule.group_best > 1 else logits
     if routing.correction is not None:
         merits = scores + routing.correction
     if rule.top_groups < rule.groups:
         grouped = merits.unflatten(1, (rule.groups, -1))
-        best = _best(grouped.topk(1 + rule.sigmoid).values.sum(2), rule.top_groups)
+        best = _best(grouped.topk(rule.group_best).values.sum(2), rule.top_groups)
         allowed = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, True)
         merits = grouped.masked_fill(~allowed[..., None], -torch.inf).flatten(1)
     experts = _best(merits, rule.top_k)
@@ -81,92 +85,94 @@ def _best(merits: Tensor, count: int) -> Tensor:
     return merits.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
-def group_pairs_reference(experts: Tensor, count: int) -> Groups:
+def group_pairs_reference(experts: Tensor, count: int, spread: int) -> Groups:
     members = experts.flatten() == torch.arange(count, device=experts.device)[:, None]
     pairs = (~members).argsort(dim=1, stable=True)[:, : len(experts)]
-    return Groups(members.sum(1).int(), pairs.int(), experts.shape[1])
-
-
-_LOWEST = tl.constexpr(-(2**31))
+    return Groups(members.sum(1).int(), pairs.int(), experts.shape[1], spread)
 
 
 @triton.jit
-def _ordered(values: tl.tensor) -> tl.tensor:
-    """Integers in the order of the floats, all above `_LOWEST`. A warp finds their maximum in one instruction."""
-    bits = values.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+def _keys(merits: tl.tensor, allowed: tl.tensor) -> tl.tensor:
+    """Distinct unsigned integers in the order of the floats, NaN included. The lowest bits give way to the index."""
+    LAST: tl.constexpr = merits.shape[1] - 1
+    bits = merits.to(tl.int32, bitcast=True)
+    ordered = tl.where(allowed, bits ^ (bits >> 31 | -(2**31)), 0)
+    return (ordered & ~LAST | LAST - tl.arange(0, LAST + 1)[None, :]).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def _first_best(keys: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(keys == tl.max(keys, 1, keep_dims=True), indices, keys.shape[1]), 1, keep_dims=True)
+def _next_key(keys: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """The largest below `last`, or of all if that is 0. Larger ones wrap around, so this takes a few instructions."""
+    return last - 1 - tl.min(last - 1 - keys, 1, keep_dims=True)
 
 
 @triton.jit
-def _limit_to_groups(merits: tl.tensor, keys: tl.tensor, EXPERTS: tl.constexpr, RULE: tl.constexpr) -> tl.tensor:
-    indices = tl.arange(0, keys.shape[1])[None, :]
-    groups = indices // (EXPERTS // RULE.groups)
-    group_keys = tl.full(keys.shape, _LOWEST, tl.int32)
+def _in_best_groups(merits: tl.tensor, EXPERTS: tl.constexpr, RULE: tl.constexpr) -> tl.tensor:
+    SIZE: tl.constexpr = EXPERTS // RULE.groups
+    indices = tl.arange(0, merits.shape[1])[None, :]
+    totals = tl.zeros_like(merits)
     for group in range(RULE.groups):
-        inside = tl.where(groups == group, keys, _LOWEST)
-        best = indices == _first_best(inside, indices)
-        if RULE.sigmoid:
-            best |= indices == _first_best(tl.where(best, _LOWEST, inside), indices)
-        merit = tl.sum(tl.where(best, merits, 0.0), 1, keep_dims=True)
-        group_keys = tl.where(groups == group, _ordered(merit), group_keys)
-    allowed = tl.full(keys.shape, _LOWEST, tl.int32)
-    for _ in range(RULE.top_groups):
-        chosen = groups == _first_best(group_keys, indices) // (EXPERTS // RULE.groups)
-        allowed = tl.where(chosen, keys, allowed)
-        group_keys = tl.where(chosen, _LOWEST, group_keys)
-    return allowed
+        keys, key = _keys(merits, indices // SIZE == group), tl.zeros((merits.shape[0], 1), tl.uint32)
+        for _ in tl.static_range(RULE.group_best):
+            key = _next_key(keys, key)
+        total = tl.sum(tl.where(keys >= key, merits, 0.0), 1, keep_dims=True)
+        totals = tl.where(indices // SIZE == group, total, totals)
+    # A group's members have equal totals, so their keys follow each other.
+    group_keys, group_key = _keys(totals, indices < EXPERTS), tl.zeros((merits.shape[0], 1), tl.uint32)
+    for _ in tl.static_range(RULE.top_groups):
+        group_key = _next_key(group_keys, group_key) - (SIZE - 1)
+    return group_keys >= group_key
 
 
 @triton.jit
-def rank_experts(
-    rows: tl.tensor,
-    correction: tl.tensor,
-    wanted: tl.tensor,
-    EXPERTS: tl.constexpr,
-    RULE: tl.constexpr,
-) -> tl.tuple:
-    """`rows` [n, 1] points to logits. Returns each expert's place and score, [n, experts to a power of two].
-
-    Places count from 0, and are -1 past the first `wanted`. Logits that are NaN get their places too.
-    """
-    indices = tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :]
+def _load_logits(logits: tl.tensor, indices: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
     # Past the cache, since a kernel may come here before it waits for the one before it.
-    logits = tl.load(rows + indices, mask=indices < EXPERTS, other=-float("inf"), cache_modifier=".cg")
+    return tl.load(logits + indices, mask=indices < EXPERTS, other=-float("inf"), cache_modifier=".cg")
+
+
+@triton.jit
+def best_experts(
+    logits: tl.tensor, correction: tl.tensor, EXPERTS: tl.constexpr, RULE: tl.constexpr, WARPS: tl.constexpr
+) -> tl.tensor:
+    """One token's experts, best first, padded with -1 to a power of two. Each warp works alone on a copy."""
+    indices = tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :] + tl.zeros((WARPS, 1), tl.int32)
+    merits = _load_logits(logits, indices, EXPERTS)
     if RULE.sigmoid:
-        scores = tl.sigmoid(logits)
-        merits = scores
-    else:
-        scores = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-        scores /= tl.sum(scores, 1, keep_dims=True)
-        merits = logits
+        merits = tl.sigmoid(merits)
+    elif correction is not None or RULE.group_best > 1:
+        merits = tl.exp(merits - tl.max(merits, 1, keep_dims=True))
+        merits /= tl.sum(merits, 1, keep_dims=True)
     if correction is not None:
-        merits = scores + tl.load(correction + indices, mask=indices < EXPERTS, other=0.0)
-    keys = tl.where(indices < EXPERTS, _ordered(merits), _LOWEST)
+        merits += tl.load(correction + indices, mask=indices < EXPERTS, other=0.0)
+    allowed = indices < EXPERTS
     if RULE.top_groups < RULE.groups:
-        keys = _limit_to_groups(merits, keys, EXPERTS, RULE)
-    places = tl.full(keys.shape, -1, tl.int32)
-    for place in range(wanted):
-        best = indices == _first_best(keys, indices)
-        places = tl.where(best, place, places)
-        keys = tl.where(best, _LOWEST, keys)
-    return places, scores
+        allowed &= _in_best_groups(merits, EXPERTS, RULE)
+    keys, key = _keys(merits, allowed), tl.zeros((WARPS, 1), tl.uint32)
+    places = tl.arange(0, triton.next_power_of_2(RULE.top_k))[None, :]
+    best = tl.zeros((WARPS, places.shape[1]), tl.uint32)
+    for place in tl.static_range(RULE.top_k):
+        key = _next_key(keys, key)
+        best = tl.where(places == place, key, best)
+    return tl.max(tl.where(places < RULE.top_k, ~best.to(tl.int32, bitcast=True) & indices.shape[1] - 1, -1), 0)
 
 
 @triton.jit
 def weigh_experts(
-    places: tl.tensor, scores: tl.tensor, expert_scale: tl.tensor, EXPERTS: tl.constexpr, RULE: tl.constexpr
+    logits: tl.tensor, experts: tl.tensor, expert_scale: tl.tensor, EXPERTS: tl.constexpr, RULE: tl.constexpr
 ) -> tl.tensor:
-    indices = tl.arange(0, places.shape[1])[None, :]
+    chosen = _load_logits(logits, tl.where(experts >= 0, experts, EXPERTS), EXPERTS)
+    if RULE.sigmoid:
+        weights = tl.sigmoid(chosen)
+    elif RULE.renormalize:
+        weights = tl.exp(chosen - tl.max(chosen))
+    else:
+        every = _load_logits(logits, tl.arange(0, triton.next_power_of_2(EXPERTS)), EXPERTS)
+        weights = tl.exp(chosen - tl.max(every)) / tl.sum(tl.exp(every - tl.max(every)))
     if RULE.renormalize:
-        scores /= tl.sum(tl.where(places >= 0, scores, 0.0), 1, keep_dims=True) + 1e-20
+        weights /= tl.sum(weights) + 1e-20
     if expert_scale is not None:
-        scores *= tl.load(expert_scale + indices, mask=indices < EXPERTS, other=0.0)
-    return scores * RULE.scale
+        weights *= tl.load(expert_scale + experts, mask=experts >= 0, other=0.0)
+    return weights * RULE.scale
 
 
 @triton.jit
@@ -183,16 +189,15 @@ def _choose_kernel(
     RULE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
+    token = tl.program_id(0)
     await_inputs(PDL)
     real = tl.load(cache_slots + token) >= 0
-    places, scores = rank_experts(logits + token * EXPERTS, correction, RULE.top_k, EXPERTS, RULE)
-    scores = weigh_experts(places, scores, expert_scale, EXPERTS, RULE)
-    local = tl.arange(0, places.shape[1])[None, :] - FIRST
-    used = real & (local >= 0) & (local < OWNED)
-    pairs = token * RULE.top_k + places
-    tl.store(experts + pairs, tl.where(used, local, -1), mask=places >= 0)
-    tl.store(weights + pairs, tl.where(used, scores, 0.0), mask=places >= 0)
+    best = best_experts(logits + token * EXPERTS, correction, EXPERTS, RULE, 1)
+    scores = weigh_experts(logits + token * EXPERTS, best, expert_scale, EXPERTS, RULE)
+    used = real & (best >= FIRST) & (best < FIRST + OWNED)
+    pairs = token * RULE.top_k + tl.arange(0, best.shape[0])
+    tl.store(experts + pairs, tl.where(used, best - FIRST, -1), mask=best >= 0)
+    tl.store(weights + pairs, tl.where(used, scores, 0.0), mask=best >= 0)
 
 
 def choose_experts(logits: Tensor, routing: Routing, cache_slots: Tensor) -> Choices:
@@ -236,13 +241,13 @@ def _group_kernel(
     tl.store(counts + expert, count)
 
 
-def group_pairs(experts: Tensor, count: int) -> Groups:
+def group_pairs(experts: Tensor, count: int, spread: int) -> Groups:
     """`experts` is int32 [tokens, top_k], below `count`. A token names no expert twice."""
     chip = kernel_chip(experts)
     if chip is None:
-        return group_pairs_reference(experts, count)
+        return group_pairs_reference(experts, count, spread)
     tokens, top_k = experts.shape
-    groups = Groups(experts.new_empty(count), experts.new_empty(count, tokens), top_k)
+    groups = Groups(experts.new_empty(count), experts.new_empty(count, tokens), top_k, spread)
     block, warps = (128, 4) if tokens <= 256 else (1024, 8)
     launch(
         _group_kernel,
