@@ -16,6 +16,7 @@ from everyflop.kernels.check_attention import attention_engine_cases
 from everyflop.kernels.check_case import Case, Draw
 from everyflop.kernels.check_delta import delta_cases
 from everyflop.kernels.check_engine import engine_cases
+from everyflop.kernels.check_experts import expert_cases
 from everyflop.kernels.check_library import library_cases
 from everyflop.kernels.check_products import layer_product_cases
 from everyflop.kernels.check_resources import Resources, resources_of
@@ -40,7 +41,7 @@ class Validated(NamedTuple):
 def cases_for(chip: Chip, names: tuple[str, ...] = ()) -> list[Case]:
     """The cases whose names begin with one of `names`, or all."""
     cases = library_cases(chip) + delta_cases() + engine_cases(chip)
-    cases += attention_engine_cases(chip) + layer_product_cases(chip)
+    cases += attention_engine_cases(chip) + layer_product_cases(chip) + expert_cases(chip)
     for name in names:
         if not any(case.name.startswith(name) for case in cases):
             known = ", ".join(dict.fromkeys(case.name.split()[0] for case in cases))

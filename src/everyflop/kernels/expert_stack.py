@@ -166,7 +166,7 @@ def unpack_tile(
     pairs = _pair_bits(tl.load(words + (runs * N + rows) * 4 + tl.arange(0, 4)[None, None, :]), FP4)
     values = ()
     for pair in tl.static_range(4):
-        if pair * 8 % GROUP == 0 or GROUP % 32 and 32 % GROUP:
+        if pair * 8 % GROUP == 0 or (GROUP % 32 and 32 % GROUP):
             # A copy for each word: the compiler loads ahead only what gives every thread 4 bytes.
             groups = tl.broadcast_to((runs * 32 + pair * 8) // GROUP * N + rows, pairs[0].shape)
             factor = _widen(tl.load(scale + groups), FAST)

@@ -200,7 +200,9 @@ def _grouped_product_kernel(
     for halving in tl.static_range(HALVINGS + 1):
         fits = count <= TOKENS >> halving or halving == 0
         if fits and (count > TOKENS >> halving + 1 or halving == HALVINGS):
-            _write_tile(operands, results, members, count, first_row, expert.to(tl.int64), TOKENS >> halving, SHAPE, GATING)
+            _write_tile(
+                operands, results, members, count, first_row, expert.to(tl.int64), TOKENS >> halving, SHAPE, GATING
+            )
 
 
 def grouped_product(

@@ -113,13 +113,13 @@ def _in_best_groups(merits: tl.tensor, EXPERTS: tl.constexpr, RULE: tl.constexpr
     totals = tl.zeros_like(merits)
     for group in range(RULE.groups):
         keys, key = _keys(merits, indices // SIZE == group), tl.zeros((merits.shape[0], 1), tl.uint32)
-        for _ in tl.static_range(RULE.group_best):
+        for _ in tl.static_range(tl.constexpr(RULE.group_best)):
             key = _next_key(keys, key)
         total = tl.sum(tl.where(keys >= key, merits, 0.0), 1, keep_dims=True)
         totals = tl.where(indices // SIZE == group, total, totals)
     # A group's members have equal totals, so their keys follow each other.
     group_keys, group_key = _keys(totals, indices < EXPERTS), tl.zeros((merits.shape[0], 1), tl.uint32)
-    for _ in tl.static_range(RULE.top_groups):
+    for _ in tl.static_range(tl.constexpr(RULE.top_groups)):
         group_key = _next_key(group_keys, group_key) - (SIZE - 1)
     return group_keys >= group_key
 
@@ -150,7 +150,7 @@ def best_experts(
     keys, key = _keys(merits, allowed), tl.zeros((WARPS, 1), tl.uint32)
     places = tl.arange(0, triton.next_power_of_2(RULE.top_k))[None, :]
     best = tl.zeros((WARPS, places.shape[1]), tl.uint32)
-    for place in tl.static_range(RULE.top_k):
+    for place in tl.static_range(tl.constexpr(RULE.top_k)):
         key = _next_key(keys, key)
         best = tl.where(places == place, key, best)
     return tl.max(tl.where(places < RULE.top_k, ~best.to(tl.int32, bitcast=True) & indices.shape[1] - 1, -1), 0)
@@ -319,7 +319,7 @@ def _combine_kernel(
 def combine(
     results: Tensor, choices: Choices, shared: Tensor | None, shared_gate: Tensor | None, out: Tensor, accumulate: bool
 ) -> None:
-    """Weigh the pairs' `results` and add them in order, with `shared` times the sigmoid of `shared_gate` [tokens, 1]."""
+    """Add the pairs' weighted `results` in order, and `shared` times the sigmoid of `shared_gate` [tokens, 1]."""
     chip = kernel_chip(out)
     if chip is None:
         return combine_reference(results, choices, shared, shared_gate, out, accumulate)

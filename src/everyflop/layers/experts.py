@@ -62,6 +62,10 @@ class Experts:
     shared_gate: Linear | None = None
     name: str = field(default="", compare=False)
 
+    @property
+    def routed_bytes(self) -> int:
+        return self.gate_up.stack.nbytes + self.down.stack.nbytes
+
     def write(self, x: Tensor, out: Tensor, accumulate: bool, batch: Batch) -> None:
         tiles, chip = batch.adapter_tiles, kernel_chip(x)
         shared, shared_gate = self._shared(x, batch)

@@ -19,7 +19,7 @@ from everyflop.layers.weights import DenseWeight
 from everyflop.models.checkpoint import DummyCheckpoint
 from everyflop.models.layer_specs import ExpertSpec
 from everyflop.models.products import Product, routed_products, router_products, shared_expert_products
-from everyflop.models.quantized.matrix import Matrix, form_of, join, scale_values
+from everyflop.models.quantized.matrix import Matrix, form_of, join, same_order, scale_values
 from everyflop.models.quantized.reading import is_quantized
 from everyflop.models.stacked_checkpoint import StackedCheckpoint, has_stacks
 
@@ -64,7 +64,7 @@ def _unrounded(loader: "Loader", product: Product) -> Linear:
     if loader.stored_as and is_quantized(loader.checkpoint, product.name):
         return loader.linear(product)
     values = loader.tensor(f"{product.name}.weight", product.rows, product.columns)
-    return Linear(DenseWeight(values), loader.bias(product))
+    return Linear(DenseWeight(values), loader.bias(product), name=product.name)
 
 
 def _routed(loader: "Loader", layer_name: str, spec: ExpertSpec, held: range) -> tuple[ExpertProduct, ExpertProduct]:
@@ -129,8 +129,7 @@ def _batches(loader: "Loader", products: Sequence[Product]) -> Iterator[list[Mat
                 raise ModelError(f"{module} is not stored like {products[0].name}. A layer's experts need one format.")
             if part.kind in ("int4", "fp4") and part.codes.shape[1] % RUN:
                 raise ModelError(f"{module} has {part.codes.shape[1]:,} columns. With 4 bits, {RUN} must divide them.")
-            order, first = part.column_order, parts[0].column_order
-            if order is not first and (order is None or first is None or not torch.equal(order, first)):
+            if not same_order(part, parts[0]):
                 raise ModelError(f"{module} and {product.name} differ in their act-order, which an expert's must not.")
         batch.append(join(parts, interleave=True) if product.gated else parts[0])
         if len(batch) * batch[0].codes.numel() >= BATCH_WEIGHTS:

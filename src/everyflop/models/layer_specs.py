@@ -171,6 +171,8 @@ class ExpertSpec:
     # An MLP that every token passes through, and whether a learned sigmoid weighs it.
     shared_width: int = 0
     shared_gated: bool = False
+    # The experts that this rank loads, if not all.
+    held: range | None = None
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from everyflop.layers.weights import DenseWeight, StackedWeight, Weight
 from everyflop.models.checkpoint import Checkpoint, DummyCheckpoint
 from everyflop.models.decoder import Decoder
 from everyflop.models.delta import load_delta
+from everyflop.models.experts import load_experts
 from everyflop.models.latent import load_latent
 from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, LatentSpec, MixerSpec, MlpSpec, RopeSpec
 from everyflop.models.products import (
@@ -168,7 +169,7 @@ class Loader:
         return GatedMlp(norm, *map(self.linear, products))
 
     def experts(self, layer_name: str, spec: ExpertSpec, norm: Norm) -> FeedForward:
-        raise ModelError("Experts are not supported.")
+        return load_experts(self, layer_name, spec, norm)
 
     def input_gate(self, layer_name: str, index: int) -> InputGate | None:
         if not self.spec.layer_input_size:

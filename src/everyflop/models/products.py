@@ -67,6 +67,13 @@ def shared_expert_products(spec: ExpertSpec, hidden: int, layer: str) -> tuple[P
     return mlp_products(MlpSpec(spec.shared_width, spec.gate), hidden, name) if spec.shared_width else ()
 
 
+def router_products(spec: ExpertSpec, hidden: int, layer: str) -> tuple[Product, ...]:
+    """The router, then the shared expert's gate if it has one."""
+    names = {"mixtral": "block_sparse_moe.gate", "gpt_oss": "mlp.router", "gemma": "router.proj"}
+    router = _product(layer, {names.get(spec.naming, "mlp.gate"): spec.count}, hidden, spec.biased)
+    return (router, _product(layer, {"mlp.shared_expert_gate": 1}, hidden)) if spec.shared_gated else (router,)
+
+
 def routed_products(spec: ExpertSpec, hidden: int, layer: str, expert: int = 0) -> tuple[Product, ...]:
     """One expert's, under the names that it has where each is a module of its own."""
     if spec.naming == "mixtral":

@@ -117,12 +117,18 @@ def _combine(parts: Sequence[Matrix], combine: Callable[[list[Tensor]], Tensor])
     return replace(parts[0], **changes)
 
 
-def _same_form(first: Matrix, second: Matrix) -> bool:
-    def form(matrix: Matrix) -> list[object]:
-        tensors = (getattr(matrix, name) for name in _ROW_FIELDS)
-        layouts = [None if tensor is None else (tensor.dtype, tensor.shape[1:]) for tensor in tensors]
-        return [matrix.kind, matrix.nvfp4_inputs, *layouts]
+def form_of(matrix: Matrix) -> list[object]:
+    """Equal for matrices whose rows can be joined, their column orders aside."""
+    tensors = (getattr(matrix, name) for name in _ROW_FIELDS)
+    layouts = [None if tensor is None else (tensor.dtype, tensor.shape[1:]) for tensor in tensors]
+    return [matrix.kind, matrix.nvfp4_inputs, *layouts]
 
+
+def same_order(first: Matrix, second: Matrix) -> bool:
     if first.column_order is None or second.column_order is None:
-        return form(first) == form(second) and first.column_order is second.column_order
-    return form(first) == form(second) and torch.equal(first.column_order, second.column_order)
+        return first.column_order is second.column_order
+    return torch.equal(first.column_order, second.column_order)
+
+
+def _same_form(first: Matrix, second: Matrix) -> bool:
+    return form_of(first) == form_of(second) and same_order(first, second)

@@ -1,0 +1,56 @@
+"""The experts' kernels against their references, which tests/models/test_experts.py holds to independent oracles."""
+
+import pytest
+import torch
+
+from everyflop.kernels.check_case import Draw
+from everyflop.kernels.check_experts import RULES, draw_stack, gemv_case, product_case, routing_case
+from everyflop.kernels.grouped_product import GroupedTile, grouped_product
+from everyflop.kernels.routing import Routing, Rule, choose_experts, group_pairs_reference
+from tests.kernels.devices import DEVICE, HALF, ON_GPU, ints
+
+# The interpreter's NumPy warns of the padding's NaN.
+pytestmark = [pytest.mark.kernel, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+def assert_passes(case):
+    assert case.error(DEVICE) <= case.tolerance
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_routing_matches_the_reference(rule, monkeypatch):
+    count, settings = RULES[rule]
+    monkeypatch.setitem(RULES, rule, (count if ON_GPU else count // 4, settings))
+    assert_passes(routing_case(rule, 5))
+
+
+def test_equal_logits_go_to_the_first_experts_and_nan_to_distinct_ones():
+    logits = torch.tensor([[0.0] * 6, [-1.0, 2, -1, 2, -1, -3], [torch.nan] * 6], device=DEVICE)
+    experts = choose_experts(logits, Routing(Rule(3), range(6)), ints([0, 1, 2])).experts.tolist()
+    assert experts[:2] == [[0, 1, 2], [1, 3, 0]]
+    assert len(set(experts[2]) & set(range(6))) == 3
+
+
+@pytest.mark.parametrize("kind", ["plain", "fp8", "fp8 blocks", "int8", "int4", "mxfp4", "nvfp4"])
+def test_a_gated_product_matches_the_reference_in_each_format(kind):
+    assert_passes(product_case(kind, 5, True, HALF, n=48, k=256 if "blocks" in kind else 192))
+
+
+def test_the_second_product_is_weighed_and_summed():
+    assert_passes(product_case("plain", 9, False, torch.float32, n=72, k=40))
+
+
+@pytest.mark.parametrize(("kind", "rule"), [("plain", "softmax"), ("int8", "softmax in groups")])
+def test_one_token_streams_through_its_experts(kind, rule):
+    assert_passes(gemv_case(kind, rule, HALF, hidden=10, width=3))
+
+
+def test_a_pair_gets_the_same_bits_in_a_tile_of_any_size():
+    draw = Draw(DEVICE)
+    x, stack = draw.normal(135, 64, dtype=HALF), draw_stack(draw, "mxfp4", 4, 64, 64, HALF)
+    # The interpreter adds in an order that depends on the tile, so there the sums are made exact.
+    x = x if ON_GPU else x.round()
+    # A full tile and a quarter, a half, and no tile at all.
+    groups = group_pairs_reference(ints([0] * 70 + [3] * 32 + [1] * 33)[:, None], 4, 4)
+    tiles = GroupedTile(64, 64, 64, halvings=2), GroupedTile(16, 64, 32)
+    assert torch.equal(*(grouped_product(x, stack, groups, tile=tile) for tile in tiles))

@@ -1,0 +1,192 @@
+"""A layer's experts, loaded from each kind of checkpoint, against transformers' own blocks and float64."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from everyflop.core.errors import ModelError
+from everyflop.kernels.norm import Norm
+from everyflop.layers.batch import Batch
+from everyflop.models.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
+from everyflop.models.config import read_spec
+from everyflop.models.experts import load_experts
+from everyflop.models.loader import Loader
+from everyflop.models.quantized.choice import scheme_quantization
+from tests.kernels.devices import DEVICE, assert_rows_close, ints
+from tests.models.quantized.stored import LAYER, PLAIN_FORMATS, edit_tensors, gptq, unquantized
+from tests.tiny import save_tiny_model, tiny_settings
+
+EXPERTS = f"{LAYER}.mlp.experts"
+HIDDEN, WIDTH, COUNT = 64, 128, 4
+FORMATS = PLAIN_FORMATS | {"plain": (None, unquantized)}
+
+
+def load(folder, held=None):
+    spec = read_spec(folder)
+    loader = Loader(spec, SafetensorsCheckpoint(folder, DEVICE), torch.float32, 16)
+    norm = Norm(torch.ones(spec.hidden_size, device=DEVICE), 1e-6)
+    block = load_experts(loader, LAYER, replace(spec.layers[0].experts, held=held), norm)
+    assert not [name for name in loader.checkpoint.unread() if name.startswith(LAYER) and "expert" in name]
+    return block
+
+
+def run(block, x, padding=()):
+    slots = ints([-1 if token in padding else token for token in range(len(x))])
+    out = torch.full_like(x, torch.nan, device=DEVICE)
+    block.write(x.to(DEVICE), out, False, Batch(slots, slots, slots, None))
+    return out.cpu()
+
+
+def inputs(tokens=12):
+    return torch.randn(tokens, HIDDEN, generator=torch.Generator().manual_seed(1)) * 3
+
+
+def normed(x):
+    return torch.nn.functional.rms_norm(x, (HIDDEN,), eps=1e-6)
+
+
+def save_layer(folder, name, stacked=False, writers=None):
+    """A Qwen3-MoE layer in one format. Returns its output, in float64, as a function of the input."""
+    settings, writer = FORMATS[name]
+    generator = torch.Generator().manual_seed(0)
+    router = torch.randn(COUNT, HIDDEN, generator=generator) / 8
+    tensors, meant = {f"{LAYER}.mlp.gate.weight": router}, {}
+    for expert in range(COUNT):
+        for module, shape in {"gate": (WIDTH, HIDDEN), "up": (WIDTH, HIDDEN), "down": (HIDDEN, WIDTH)}.items():
+            # Each expert has a size of its own, so a scale that is shared would show.
+            matrix = torch.randn(shape, generator=generator) * 2**expert / 32
+            stored, meant[expert, module] = (writers or {}).get((expert, module), writer)(matrix)
+            tensors |= {f"{EXPERTS}.{expert}.{module}_proj{suffix}": value for suffix, value in stored.items()}
+    for suffix in stored if stacked else ():
+        for stack, modules in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
+            parts = [[tensors.pop(f"{EXPERTS}.{e}.{module}_proj{suffix}") for module in modules] for e in range(COUNT)]
+            tensors[f"{EXPERTS}.{stack}_proj{suffix.removeprefix('.weight')}"] = torch.stack([*map(torch.cat, parts)])
+    save_file({name: value.contiguous().clone() for name, value in tensors.items()}, folder / "model.safetensors")
+    config = tiny_settings("qwen3_moe", num_experts=COUNT, moe_intermediate_size=WIDTH, num_hidden_layers=1)
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "qwen3_moe", "quantization_config": settings})
+    )
+
+    def output(x):
+        rows = []
+        for token in normed(x.double()):
+            best, total = (router.double() @ token).topk(2), 0
+            for weight, expert in zip(best.values.softmax(0), best.indices.tolist(), strict=True):
+                gate, up, down = (meant[expert, module].double() for module in ("gate", "up", "down"))
+                total += weight * down @ (torch.nn.functional.silu(gate @ token) * (up @ token))
+            rows.append(total)
+        return torch.stack(rows)
+
+    return output, meant
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mixtral", {}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("gpt_oss", {"swiglu_limit": 1.0}),
+        ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 1}),
+        ("deepseek_v3", {"routed_scaling_factor": 2.5, "num_experts_per_tok": 3}),
+        ("qwen3_5_moe_text", {}),
+    ],
+)
+def test_a_block_matches_transformers_whether_its_experts_are_stacked_or_not(tmp_path, family, settings):
+    settings = settings | ({"first_k_dense_replace": 0} if "deepseek" in family else {})
+    folder, x = save_tiny_model(tmp_path / "usual", family, **settings), inputs(40)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    expected = model.model.layers[0].mlp(normed(x)[None])[0].detach().view(x.shape)
+    for saved in (folder, tmp_path / "stacked"):
+        assert_rows_close(run(load(saved), x), expected, 2e-5)
+        assert_rows_close(run(load(saved), x[:1]), expected[:1], 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "stacked"), [*((name, False) for name in PLAIN_FORMATS), ("block fp8", True), ("mxfp4", True)]
+)
+def test_each_format_keeps_each_experts_own_scales(tmp_path, name, stacked):
+    output, meant = save_layer(tmp_path, name, stacked)
+    block = load(tmp_path)
+    if block.gate_up.column_order is None:
+        for expert in range(COUNT):
+            matrices = (
+                *block.gate_up.stack.matrix(expert).view(-1, 2, HIDDEN).unbind(1),
+                block.down.stack.matrix(expert),
+            )
+            for matrix, module in zip(matrices, ("gate", "up", "down"), strict=True):
+                torch.testing.assert_close(matrix.cpu(), meant[expert, module], rtol=1e-6, atol=0)
+    # FP8 rounds the inputs of both products to three bits.
+    assert_rows_close(run(block, inputs()), output(inputs()), 0.1 if "fp8" in name else 2e-5)
+
+
+def test_each_expert_has_an_act_order_of_its_own(tmp_path):
+    modules = [(expert, module) for expert in range(1, COUNT) for module in ("gate", "up", "down")]
+    output, _ = save_layer(tmp_path, "gptq", writers={key: partial(gptq, order_seed=key[0]) for key in modules})
+    assert_rows_close(run(load(tmp_path), inputs()), output(inputs()), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "stacked", "tensor", "change", "message"),
+    [
+        ("block fp8", False, "2.up_proj.weight_scale_inv", None, "lacks the tensor"),
+        ("modelopt nvfp4", False, "3.down_proj.weight_scale_2", None, "lacks the tensor"),
+        ("awq", False, "1.down_proj.scales", lambda scale: scale[:1], "has shape"),
+        ("mxfp4", True, "down_proj_scales", None, "lacks the tensor"),
+        ("mxfp4", True, "gate_up_proj_scales", lambda scale: scale[:3], "4 experts"),
+        ("mxfp4", True, "gate_up_proj_scales", lambda scale: scale[:, :-2], "does not part"),
+        ("mxfp4", True, "down_proj_scales", lambda scale: scale[..., :3], "has shape"),
+        ("block fp8", True, "down_proj_scale_inv", lambda scale: scale * torch.nan, "NaN"),
+    ],
+)
+def test_a_missing_or_misshapen_scale_is_refused_by_name(tmp_path, name, stacked, tensor, change, message):
+    save_layer(tmp_path, name, stacked)
+    edit_tensors(tmp_path, {f"mlp.experts.{tensor}": change})
+    with pytest.raises(ModelError, match=message) as refusal:
+        load(tmp_path)
+    assert f"{EXPERTS}.{tensor}" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("writer", "message"), [(unquantized, "is not stored like"), (partial(gptq, order_seed=1), "act-order")]
+)
+def test_experts_that_cannot_share_a_kernel_are_refused_by_name(tmp_path, writer, message):
+    save_layer(tmp_path, "gptq", writers={(2, "up"): writer})
+    with pytest.raises(ModelError, match=f"experts.2.up_proj.*{message}"):
+        load(tmp_path)
+
+
+def test_ranks_that_hold_some_experts_add_up_and_need_only_their_own(tmp_path):
+    output, _ = save_layer(tmp_path, "plain")
+    for x in (inputs(), inputs(1)):
+        assert_rows_close(sum(run(load(tmp_path, held), x) for held in (range(2), range(2, 4))), output(x), 2e-5)
+    edit_tensors(tmp_path, {"mlp.experts.3.down_proj.weight": None})
+    assert load(tmp_path, range(2)).down.stack.shape == (2, HIDDEN, WIDTH)
+    with pytest.raises(ModelError, match=r"lacks the tensor .*experts\.3\.down_proj"):
+        load(tmp_path, range(2, 4))
+
+
+def test_padding_goes_to_no_expert_and_disturbs_no_token(tmp_path):
+    output, _ = save_layer(tmp_path, "plain")
+    x = inputs(5).index_fill(0, torch.tensor([0, 4]), torch.nan)
+    result = run(load(tmp_path), x, padding=(0, 4))
+    assert_rows_close(result[1:4], output(x[1:4]), 2e-5)
+    assert not result[[0, 4]].any()
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "w4a16", "nvfp4", "mxfp4"])
+def test_dummy_experts_are_quantised_and_their_router_is_not(tmp_path, scheme):
+    (tmp_path / "config.json").write_text(
+        json.dumps(tiny_settings("gpt_oss", num_local_experts=12, model_type="gpt_oss"))
+    )
+    spec = read_spec(tmp_path)
+    loader = Loader(spec, DummyCheckpoint(DEVICE), torch.float32, 16, scheme_quantization(scheme, spec))
+    block = load_experts(loader, LAYER, spec.layers[0].experts, loader.norm("model.norm"))
+    assert block.router.weight.values.dtype == torch.float32
+    assert 0.5 < block.routed_bytes / (12 * 3 * 96 * HIDDEN) < 1.3
+    assert 0.1 < run(block, inputs()).std() < 2
