@@ -28,6 +28,7 @@ test: lint
 
 test-slow: .venv/.everything
 	$(PYTEST) -m slow
+	TRITON_INTERPRET=1 $(PYTEST) -m "kernel and slow" tests/kernels
 
 # Pins what is installed. One lock serves CPU and CUDA machines: torch's CUDA build pins NVIDIA's packages itself.
 lock:

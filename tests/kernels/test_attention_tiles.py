@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 
 from everyflop.kernels import attention_tiles as tiles
@@ -15,9 +17,11 @@ def test_tiles_fit_their_tables_and_cover_each_token_once_on_both_paths(monkeypa
     rng = np.random.default_rng(0)
     for _ in range(300):
         planner = tiles.TilePlanner(rng.choice([1, 3, 4, 16]), 16, 64, rng.choice([3, 50]), rng.random() < 0.2)
+        planner = replace(planner, spare_factor=rng.choice([1, 20]), window=rng.choice([None, 128, 4096]))
         counts = rng.choice([1, 1, 1, 5, 16, 17, 200], rng.choice([1, 2, 3, 60]))
         sequences = tiles.Sequences(np.arange(len(counts)), counts, rng.choice([0, 300, 5000, 100_000], len(counts)))
         table = planned(planner, sequences)
+        assert (table[planner.split_tiles :, tiles.SPLITS] <= 1).all()
         coverage = np.zeros(counts.sum())
         for _, first, count, _, _, splits, *_ in table[table[:, tiles.TOKEN_COUNT] > 0]:
             coverage[first : first + count] += 1 / splits

@@ -10,6 +10,7 @@ from everyflop.kernels.attention_tiles import Sequences
 from everyflop.kernels.check_attention import step_case
 from everyflop.kernels.check_case import Draw, PoisonedMemory, error
 from everyflop.kernels.check_products import layer_product_cases
+from everyflop.kernels.cuda.layer_product import block_forms
 from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.launch import intercepting, kernel_chip
 from everyflop.kernels.paged_attention import paged_attention, plan_attention
@@ -50,6 +51,17 @@ def test_long_chunks_among_short_ones_match_the_reference_in_little_scratch(sett
     (prompts,) = inputs[2].prompts.values()
     assert prompts.kv_heads_at_once == 2
     assert error(result, case.reference(*inputs)) <= case.tolerance
+
+
+def test_only_scales_of_whole_blocks_count_as_such():
+    weight, blocks = torch.empty(592, 256, dtype=torch.float8_e4m3fn), torch.rand(2, 6)
+    rows = torch.arange(592)
+    plain, interleaved = blocks[:, rows // 128], blocks[:, rows // 256 * 2 + rows % 2]
+    assert block_forms(weight, plain) == (True, False)
+    assert block_forms(weight, interleaved) == (False, True)
+    assert block_forms(weight[:, :128], plain) == block_forms(weight.view(torch.int8), plain) == (False, False)
+    plain[1, -1] += 1
+    assert block_forms(weight, plain) == (False, False)
 
 
 def launched(shapes, repeatable=False, tokens=4096):

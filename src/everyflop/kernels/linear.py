@@ -85,7 +85,13 @@ def scaled_linear_reference(x: Tensor, weight: Tensor, scale: Tensor, norm: Norm
 
 
 def scaled_linear(
-    x: Tensor, weight: Tensor, scale: Tensor, norm: Norm | None, epilogue: Epilogue, mxfp8: bool = False
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    norm: Norm | None,
+    epilogue: Epilogue,
+    mxfp8: bool = False,
+    in_blocks: bool = False,
 ) -> None:
     """The same for an FP8 or INT8 `weight` with float32 `scale` [groups, n]. `x` is quantised in the same groups."""
     chip = kernel_chip(x)

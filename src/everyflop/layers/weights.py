@@ -1,11 +1,12 @@
 """The forms that a matrix takes in device memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from everyflop.kernels.cuda.layer_product import block_forms
 from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.linear import dense_linear, packed_linear, scaled_linear, write_reference
 from everyflop.kernels.norm import Norm, rms_norm
@@ -46,6 +47,11 @@ class ScaledWeight:
     scale: Tensor
     # The groups are of 32 FP8 values, and every scale is a power of two.
     mxfp8: bool = False
+    # Whether the scales are those of 128 x 128 blocks: of the matrix itself, and of its interleaved gate and up rows.
+    in_blocks: tuple[bool, bool] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "in_blocks", block_forms(self.values, self.scale))
 
     @property
     def rows(self) -> int:
@@ -56,7 +62,7 @@ class ScaledWeight:
         return self.values.nbytes + self.scale.nbytes
 
     def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
-        scaled_linear(x, self.values, self.scale, norm, epilogue, self.mxfp8)
+        scaled_linear(x, self.values, self.scale, norm, epilogue, self.mxfp8, self.in_blocks[bool(epilogue.gated)])
 
 
 @dataclass(frozen=True)
