@@ -1,7 +1,6 @@
 """From a configuration to a warm runner: fetch, load, size, compile."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,16 +15,16 @@ from everyflop.hardware.device import choose_device, device_name, memory_bytes
 from everyflop.hardware.roofline import Ceilings
 from everyflop.layers.repeatable import repeatable
 from everyflop.models.adapters import with_adapter_banks
-from everyflop.models.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
+from everyflop.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from everyflop.models.config import read_spec
 from everyflop.models.cost import ModelCost
-from everyflop.models.decoder import decoder_cost
+from everyflop.models.decoder import Decoder, decoder_cost
 from everyflop.models.hub import resolve_model
 from everyflop.models.loader import load_decoder
 from everyflop.models.quantized.choice import choose_quantization, weight_bytes
 from everyflop.models.spec import ModelSpec
 from everyflop.runner.runner import Runner
-from everyflop.runner.sizing import check_weights_fit, choose_dtype, choose_max_length, plan_capacity
+from everyflop.runner.sizing import Capacity, check_weights_fit, choose_dtype, choose_max_length, plan_capacity
 from everyflop.runner.warmup import warm_up
 from everyflop.text.tokenizer import Tokenizer
 
@@ -42,65 +41,91 @@ class Started:
 
 
 def start(config: EngineConfig) -> Started:
-    device = choose_device(config.device)
-    # The config comes first, so that a model which cannot run is refused before its weights are downloaded.
-    spec = read_spec(resolve_model(config.model, config.revision, weights=False))
-    dtype = choose_dtype(config, spec, device)
-    max_length = choose_max_length(config, spec)
-    dummy = config.load_format == "dummy"
-    quantization = choose_quantization(config.quantization, spec, dummy)
-    if quantization and "fp8" in quantization.kinds and device.type == "cuda" and not chip_of(device).has_fp8:
-        raise ModelError(
-            f"FP8 weights need sm_89 or later, and {device_name(device)} is older. Use an INT8 or a 4-bit model."
-        )
-    check_weights_fit(weight_bytes(spec, quantization, dtype.itemsize), config, device)
-    folder = resolve_model(config.model, config.revision, weights=not dummy)
-    draft_folder = draft_model_folder(config, spec, folder)
-    graphs = device.type == "cuda" and not config.enforce_eager
-    try:
-        if (device, dtype) not in _measured:
-            _measured[device, dtype] = measure_ceilings(device, dtype)
-        free_before = memory_bytes(device)[0]
-        open_checkpoint = (
-            (lambda _: DummyCheckpoint(device)) if dummy else partial(SafetensorsCheckpoint, device=device)
-        )
-        decoder = load_decoder(spec, open_checkpoint(folder), dtype, max_length, quantization)
-        if config.enable_lora:
-            decoder = with_adapter_banks(decoder, config.max_loras, config.max_lora_rank)
-        draft = None
-        if draft_folder is not None:
-            draft = load_decoder(read_spec(draft_folder), open_checkpoint(draft_folder), dtype, max_length)
-        torch.cuda.empty_cache()
-        loaded_bytes = free_before - memory_bytes(device)[0]
-        capacity = plan_capacity(config, spec, device, dtype, loaded_bytes, draft.spec if draft else None)
-        runner = Runner(
-            decoder.map_linears(repeatable) if config.deterministic else decoder, capacity, config.deterministic
-        )
-        draft_runner = Runner(draft, replace(capacity, adapters=0)) if draft else None
-        if draft_runner:
-            draft_runner.last_tokens = runner.last_tokens
-        if device.type == "cuda":
-            for each in filter(None, (runner, draft_runner)):
-                warm_up(each, graphs)
-    except torch.OutOfMemoryError as error:
-        raise ModelError(
-            f"{device_name(device)} ran out of memory while starting. Lower --gpu-memory-utilization or --max-num-seqs."
-        ) from error
+    return Startup(config, choose_device(config.device)).run()
 
-    info = EngineInfo(
-        model_folder=str(folder),
-        device_name=device_name(device),
-        dtype=str(dtype).removeprefix("torch."),
-        vocab_size=spec.vocab_size,
-        max_model_len=capacity.max_length,
-        max_num_seqs=capacity.slots,
-        page_size=capacity.page_size,
-        num_pages=capacity.pages,
-        eos_token_ids=_end_tokens(spec, folder),
-        cuda_graphs=graphs,
-    )
-    cost = decoder_cost(decoder, quantization, capacity.kv_dtype.itemsize)
-    return Started(runner, info, cost, _measured[device, dtype], draft_runner)
+
+class Startup:
+    """The steps for a model that one process holds whole. Where ranks share it, each overrides some."""
+
+    def __init__(self, config: EngineConfig, device: torch.device) -> None:
+        self.config, self.device = config, device
+        # The config comes first, so that a model which cannot run is refused before its weights are downloaded.
+        self.spec = spec = read_spec(resolve_model(config.model, config.revision, weights=False))
+        self.dtype = choose_dtype(config, spec, device)
+        self.max_length = choose_max_length(config, spec)
+        self.dummy = config.load_format == "dummy"
+        self.quantization = quantization = choose_quantization(config.quantization, spec, self.dummy)
+        if quantization and "fp8" in quantization.kinds and device.type == "cuda" and not chip_of(device).has_fp8:
+            raise ModelError(
+                f"FP8 weights need sm_89 or later, and {device_name(device)} is older. Use an INT8 or a 4-bit model."
+            )
+        self.graphs = device.type == "cuda" and not config.enforce_eager
+
+    def run(self) -> Started:
+        config, device, spec = self.config, self.device, self.spec
+        check_weights_fit(self.weight_bytes(), config, device)
+        folder = resolve_model(config.model, config.revision, weights=not self.dummy)
+        draft_folder = draft_model_folder(config, spec, folder)
+        try:
+            ceilings = self.ceilings()
+            free_before = memory_bytes(device)[0]
+            decoder = self.load(self.checkpoint(folder))
+            if config.enable_lora:
+                decoder = with_adapter_banks(decoder, config.max_loras, config.max_lora_rank)
+            draft = None
+            if draft_folder is not None:
+                draft = load_decoder(
+                    read_spec(draft_folder), self.checkpoint(draft_folder), self.dtype, self.max_length
+                )
+            torch.cuda.empty_cache()
+            capacity = self.capacity(free_before - memory_bytes(device)[0], draft.spec if draft else None)
+            runner = self.runner(decoder.map_linears(repeatable) if config.deterministic else decoder, capacity)
+            draft_runner = Runner(draft, replace(capacity, adapters=0)) if draft else None
+            if draft_runner:
+                draft_runner.last_tokens = runner.last_tokens
+            if device.type == "cuda":
+                for each in filter(None, (runner, draft_runner)):
+                    warm_up(each, self.graphs)
+        except torch.OutOfMemoryError as error:
+            raise ModelError(
+                f"{device_name(device)} ran out of memory while starting. "
+                "Lower --gpu-memory-utilization or --max-num-seqs."
+            ) from error
+
+        info = EngineInfo(
+            model_folder=str(folder),
+            device_name=device_name(device),
+            dtype=str(self.dtype).removeprefix("torch."),
+            vocab_size=spec.vocab_size,
+            max_model_len=capacity.max_length,
+            max_num_seqs=capacity.slots,
+            page_size=capacity.page_size,
+            num_pages=capacity.pages,
+            eos_token_ids=_end_tokens(spec, folder),
+            cuda_graphs=self.graphs,
+        )
+        cost = decoder_cost(decoder, self.quantization, capacity.kv_dtype.itemsize)
+        return Started(runner, info, cost, ceilings, draft_runner)
+
+    def weight_bytes(self) -> float:
+        return weight_bytes(self.spec, self.quantization, self.dtype.itemsize)
+
+    def ceilings(self) -> Ceilings:
+        if (self.device, self.dtype) not in _measured:
+            _measured[self.device, self.dtype] = measure_ceilings(self.device, self.dtype)
+        return _measured[self.device, self.dtype]
+
+    def checkpoint(self, folder: Path) -> Checkpoint:
+        return DummyCheckpoint(self.device) if self.dummy else SafetensorsCheckpoint(folder, self.device)
+
+    def load(self, checkpoint: Checkpoint) -> Decoder:
+        return load_decoder(self.spec, checkpoint, self.dtype, self.max_length, self.quantization)
+
+    def capacity(self, loaded_bytes: int, draft: ModelSpec | None) -> Capacity:
+        return plan_capacity(self.config, self.spec, self.device, self.dtype, loaded_bytes, draft)
+
+    def runner(self, decoder: Decoder, capacity: Capacity) -> Runner:
+        return Runner(decoder, capacity, self.config.deterministic)
 
 
 def _end_tokens(spec: ModelSpec, folder: Path) -> tuple[int, ...]:

@@ -25,7 +25,8 @@ def warm_up(runner: Runner, graphs: bool) -> None:
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         launch_everything(runner)
-        _score_once(runner)
+        if runner.decoder.has_head:
+            _score_once(runner)
         stream.synchronize()
         torch.cuda.empty_cache()
         if graphs:
@@ -42,9 +43,11 @@ def launch_everything(runner: Runner) -> None:
     for bucket, adapted in product(runner.buckets, runner.paths):
         batches = bucket.batches(adapted=adapted)
         probe.forward([batches[index] for index in one_of_each], caches, runner.last_tokens, runner.residual(bucket))
-        if bucket.size <= max(2 * runner.capacity.slots, SCORE_ROWS) and bucket.size <= MAX_GRAPH_TOKENS:
+        if decoder.has_head and bucket.size <= min(max(2 * runner.capacity.slots, SCORE_ROWS), MAX_GRAPH_TOKENS):
             decoder.logits(runner.residual(bucket))
     runner.hidden.zero_()
+    if not decoder.has_head:
+        return
 
     zero, one = np.zeros(1, np.int32), np.ones(1, np.float32)
     masks = np.full((1, -(-decoder.spec.vocab_size // 32)), -1, np.int32)
