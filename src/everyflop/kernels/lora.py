@@ -54,7 +54,8 @@ def add_adapters_reference(out: Tensor, x: Tensor, bank: AdapterBank, tiles: Ten
         tokens = tiles[tiles[:, 0] == slot, 1:].flatten().long()
         tokens = tokens[tokens >= 0]
         for part, down in enumerate(bank.down[slot]):
-            out.index_add_(0, tokens, x[tokens] @ down.T @ (bank.up[slot] * (bank.row_parts == part)[:, None]).T)
+            change = x[tokens] @ down.T @ (bank.up[slot] * (bank.row_parts == part)[:, None]).T
+            out.index_add_(0, tokens, change.to(out.dtype))
 
 
 @triton.jit

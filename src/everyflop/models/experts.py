@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -35,6 +36,7 @@ DISTINCT_DUMMIES = 8
 def load_experts(loader: "Loader", layer_name: str, spec: ExpertSpec, norm: Norm) -> Experts:
     hidden, held = loader.spec.hidden_size, spec.held or range(spec.count)
     router, *shared_gate = router_products(spec, hidden, layer_name)
+    usual_name = router.name
     if spec.naming == "mixtral" and f"{layer_name}.mlp.gate.weight" in loader.checkpoint:
         router = router._replace(parts=((f"{layer_name}.mlp.gate", spec.count),))
     router_norm = expert_scale = correction = None
@@ -49,7 +51,7 @@ def load_experts(loader: "Loader", layer_name: str, spec: ExpertSpec, norm: Norm
     shared = [loader.linear(product) for product in shared_expert_products(spec, hidden, layer_name)]
     return Experts(
         norm,
-        _unrounded(loader, router),
+        replace(_unrounded(loader, router), name=usual_name),
         Routing(rule, held, correction, expert_scale),
         *_routed(loader, layer_name, spec, held),
         router_norm=router_norm,
