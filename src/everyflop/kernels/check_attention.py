@@ -118,8 +118,8 @@ def _cases() -> Iterator[Case]:
     run, reference = (partial(_append_results, append) for append in (latent_append, latent_append_reference))
     yield Case("latent_append", _append_inputs, run, reference, 2 * ROUNDING[BF16])
     yield from map(head_product_case, (False, True))
-    run, reference = (partial(_adapted, add) for add in (add_head_adapters, add_head_adapters_reference))
-    yield Case("head_adapters", _adapter_inputs, run, reference, 6 * ROUNDING[BF16])
+    add, add_reference = (partial(_adapted, each) for each in (add_head_adapters, add_head_adapters_reference))
+    yield Case("head_adapters", _adapter_inputs, add, add_reference, 6 * ROUNDING[BF16])
 
 
 def attention_engine_cases(chip: Chip) -> list[Case]:

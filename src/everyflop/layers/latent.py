@@ -64,4 +64,5 @@ class Latent:
         if bank is not None and batch.adapter_tiles is not None:
             up = bank.up.unflatten(1, (len(matrices), -1))[:, :, rows]
             down = bank.down.expand(-1, len(matrices), -1, -1)
-            add_head_adapters(out, x, *((up, down) if for_keys else (down.mT, up.mT)), batch.adapter_tiles)
+            first, second = (up, down) if for_keys else (down.mT, up.mT)
+            add_head_adapters(out, x, first, second, batch.adapter_tiles)
