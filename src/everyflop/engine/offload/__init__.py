@@ -1,0 +1,1 @@
+"""Keeps evicted prefix pages in host memory and on disk."""
