@@ -33,12 +33,14 @@ def identity_of(config: EngineConfig, models: list[tuple[Path, Runner]]) -> byte
 
 
 def _model_facts(folder: Path, runner: Runner, dummy: bool) -> dict[str, Any]:
-    planes, _, width = runner.storage.shape
+    layout, groups = runner.layout, runner.capacity.groups
     return {
         "files": _hash_files([folder / "config.json", *([] if dummy else shard_paths(folder))]),
         "dtype": str(runner.hidden.dtype),
         "kv_dtype": str(runner.capacity.kv_dtype),
-        "page": [runner.capacity.page_size, planes, width],
+        "page": [runner.capacity.page_size, layout.planes, layout.width],
+        "groups": [groups.full, groups.windowed, groups.window],
+        "layers": [[index, layout.groups[index], places] for index, places in sorted(layout.places.items())],
     }
 
 

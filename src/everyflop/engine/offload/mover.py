@@ -81,11 +81,6 @@ class Mover:
             if not event.query():
                 event.wait(torch.cuda.current_stream(self._device))
 
-    def settle_all(self) -> None:
-        """As `settle`, for every copy, even one whose launch was interrupted."""
-        for stream in filter(None, (self._out, self._in)):
-            torch.cuda.current_stream(self._device).wait_stream(stream)
-
     def synchronize(self) -> None:
         for stream in filter(None, (self._out, self._in)):
             stream.synchronize()
@@ -145,7 +140,5 @@ def _slab_sizes(host_bytes: int, page_bytes: int) -> Iterator[int]:
     """Pages in each allocation. Torch rounds pinned memory up to a power of two, so each stays just within one."""
     while host_bytes >= page_bytes:
         size = min(1 << host_bytes.bit_length() - 1, max(_SLAB_BYTES, 1 << (8 * page_bytes).bit_length()))
-        if size < page_bytes:
-            return
-        yield size // page_bytes
-        host_bytes -= size
+        yield max(1, size // page_bytes)
+        host_bytes -= max(size, page_bytes)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 
 from everyflop.engine.offload.disk import DiskTier
 from everyflop.engine.offload.mover import Mover
@@ -14,11 +14,11 @@ READERS, WRITERS = 4, 2
 class Tiers:
     """Every page that reaches the host is also written to the disk, as far as the disk keeps up.
 
-    No method but `drain` waits for the disk or the device.
+    Only `drain` and `flush` wait. Pools share the disk, where each one's keys end in its `suffix`.
     """
 
-    def __init__(self, mover: Mover, disk: DiskTier | None) -> None:
-        self.mover, self.disk = mover, disk
+    def __init__(self, mover: Mover, disk: DiskTier | None, suffix: bytes = b"") -> None:
+        self.mover, self.disk, self._suffix = mover, disk, suffix
         self.saved = self.written = self.dropped = 0
         self._changed = threading.Condition()
         # Every slot, least recently used first.
@@ -34,6 +34,9 @@ class Tiers:
             # Daemons, so that a hung disk cannot hold up the exit.
             threading.Thread(target=self._serve, args=[work], name="kv-offload-disk", daemon=True).start()
 
+    def on_disk(self, key: bytes) -> bool:
+        return self.disk is not None and key + self._suffix in self.disk
+
     def save(self, pages: dict[bytes, int], keep: Container[bytes] = (), used_at_ns: int | None = None) -> None:
         """Copy out those that the host lacks, in place of its oldest. `pages` runs from least to most wanted."""
         with self._changed:
@@ -48,8 +51,8 @@ class Tiers:
             self.saved += len(keys)
             if self.disk:
                 for order, key in enumerate(pages, used_at_ns or time.time_ns()):
-                    if key in self.disk:
-                        self.disk.touch(key)
+                    if self.on_disk(key):
+                        self.disk.touch(key + self._suffix)
                     elif key in self.slot_of:
                         self._unwritten[key] = order
                 self._changed.notify_all()
@@ -57,29 +60,31 @@ class Tiers:
     def load(self, pages: dict[bytes, int]) -> None:
         """Copy keys that the host has into these pages."""
         self.mover.load(list(pages.values()), [self.slot_of[key] for key in pages])
+        self.touch(reversed(pages))
 
     def fetch(self, keys: list[bytes], keep: Container[bytes]) -> None:
         """Start reading from the disk, as many as there are slots for. Each then shows in `arriving` until it ends."""
         with self._changed:
             for key, slot in zip(keys, self._claim(len(keys), keep), strict=False):
-                self._busy.add(slot)
                 self._unread[key] = self.arriving[key] = slot
+                self._busy.add(slot)
             self._changed.notify_all()
 
-    def touch(self, keys: list[bytes]) -> None:
+    def touch(self, keys: Iterable[bytes]) -> None:
         with self._changed:
             for key in keys:
                 self._key_of.move_to_end(self.slot_of[key])
 
-    def cancel_reads(self) -> None:
+    def cancel_reads(self, keys: Iterable[bytes]) -> None:
+        """A read that has begun keeps its slot until it returns, and its result is dropped."""
         with self._changed:
-            self._busy.difference_update(self._unread.values())
-            self._unread.clear()
-            self.arriving.clear()
+            for key in keys:
+                self.arriving.pop(key, None)
+                self._busy.discard(self._unread.pop(key, -1))
 
     def clear_host(self) -> None:
         with self._changed:
-            self.cancel_reads()
+            self.cancel_reads([*self._unread, *self.arriving])
             self._unwritten.clear()
             self.slot_of.clear()
             self._key_of = OrderedDict.fromkeys(range(self.mover.slots))
@@ -88,6 +93,17 @@ class Tiers:
         """Wait until the disk's threads have nothing left to do."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._unwritten and not self._busy, timeout_s)
+
+    def flush(self, pages: dict[bytes, int], deadline: float) -> bool:
+        """Write these to the disk, the last first, a host's worth at a time. False if time ran out."""
+        listed, now_ns = list(pages.items()), time.time_ns()
+        for end in range(len(listed), 0, -self.mover.slots):
+            if not self.drain(deadline - time.monotonic()):
+                return False
+            first = max(0, end - self.mover.slots)
+            wave = {key: page for key, page in listed[first:end] if not self.on_disk(key)}
+            self.save(wave, keep=wave, used_at_ns=now_ns + first)
+        return self.drain(deadline - time.monotonic())
 
     def close(self) -> None:
         with self._changed:
@@ -125,7 +141,7 @@ class Tiers:
             key, slot = self._unread.popitem(last=False)
         whole = False
         try:
-            whole = disk.read(key, self.mover.host_bytes(slot))
+            whole = disk.read(key + self._suffix, self.mover.host_bytes(slot))
         finally:
             with self._changed:
                 # The slot is busy, so only this very read can be listed with it.
@@ -149,7 +165,7 @@ class Tiers:
             self._busy.add(slot)
         written = False
         try:
-            written = disk.write(key, self.mover.host_bytes(slot), folder, used_at_ns)
+            written = disk.write(key + self._suffix, self.mover.host_bytes(slot), folder, used_at_ns)
         finally:
             with self._changed:
                 self.written += written
