@@ -37,7 +37,9 @@ class _Restore:
     # Those whose copy to the device has not been queued.
     pending: Pages
     lost: list[list[bytes]]
-    deadline: float
+    # How much longer the disk may take. Time between polls counts only if the disk was not done by then.
+    patience_s: float
+    polled_at: float = field(default_factory=time.monotonic)
     fetched: set[tuple[int, bytes]] = field(default_factory=set)
 
 
@@ -76,8 +78,8 @@ class Store:
     def begin(self, restore_id: int, pages: Pages, evicted: Pages) -> None:
         """Start to fill `pages`, once what they hold has been saved."""
         size = sum(len(own) * tiers.mover.page_bytes for tiers, own in zip(self.tiers, pages, strict=True))
-        deadline = time.monotonic() + READ_GRACE_S + size / SLOWEST_BYTES_PER_S
-        restore = _Restore(pages, [dict(own) for own in pages], [[] for _ in pages], deadline)
+        patience_s = READ_GRACE_S + size / SLOWEST_BYTES_PER_S
+        restore = _Restore(pages, [dict(own) for own in pages], [[] for _ in pages], patience_s)
         self._restores[restore_id] = restore
         self.save(evicted)
         self._advance(restore)
@@ -125,10 +127,13 @@ class Store:
 
     def _advance(self, restore: _Restore) -> bool:
         """Pages stream from disk to host to device, so a prompt may be larger than the host's share. True when over."""
-        for pool in range(len(self.tiers)):
-            self._advance_pool(restore, pool)
+        reading = any(key in t.arriving for t, own in zip(self.tiers, restore.pending, strict=True) for key in own)
+        moved = [self._advance_pool(restore, pool) for pool in range(len(self.tiers))]
+        waited_s, restore.polled_at = time.monotonic() - restore.polled_at, time.monotonic()
+        if reading or not any(moved):
+            restore.patience_s -= waited_s
         if any(restore.pending):
-            if time.monotonic() < restore.deadline:
+            if restore.patience_s > 0:
                 return False
             for pool, pending in enumerate(restore.pending):
                 self._give_up(restore, pool, list(pending))
@@ -137,7 +142,7 @@ class Store:
                 self.disk.warn("slow", f"--kv-offload-dir is too slow to read from. It is not read for {REST_S:g} s.")
         return all(t.mover.is_done(list(own.values())) for t, own in zip(self.tiers, restore.pages, strict=True))
 
-    def _advance_pool(self, restore: _Restore, pool: int) -> None:
+    def _advance_pool(self, restore: _Restore, pool: int) -> bool:
         tiers, pending = self.tiers[pool], restore.pending[pool]
         ready, unread = {}, []
         for key, page in list(pending.items()):
@@ -162,6 +167,7 @@ class Store:
         if unread:
             tiers.fetch(unread, self._awaited(pool))
             restore.fetched.update((pool, key) for key in unread)
+        return bool(ready)
 
     def _give_up(self, restore: _Restore, pool: int, keys: list[bytes]) -> None:
         self.tiers[pool].cancel_reads(keys)
