@@ -1,6 +1,8 @@
 """The engine's settings. Names follow vLLM's; a value of None is chosen from the model and the device."""
 
+import math
 from dataclasses import dataclass, field
+from os import PathLike, fspath
 from typing import Any
 
 from everyflop.core.errors import InputError
@@ -63,6 +65,7 @@ class EngineConfig:
     enable_expert_parallel: bool = False
     kv_offload_gb: float = 0.0
     kv_offload_dir: str | None = None
+    kv_offload_disk_gb: float | None = None
     watermark_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -78,3 +81,26 @@ class EngineConfig:
             raise InputError(f"gpu_memory_utilization must be above 0 and up to 1, not {self.gpu_memory_utilization}.")
         if self.speculative_config is not None:
             SpeculationConfig.parse(self.speculative_config)
+        self._check_offload()
+
+    @property
+    def flush_s(self) -> float:
+        """How long the engine may take, as it stops, to write its prefix cache to the disk."""
+        return 0.0 if self.kv_offload_dir is None else 20.0
+
+    def _check_offload(self) -> None:
+        for name in ("kv_offload_gb", "kv_offload_disk_gb"):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int | float) or not 0 <= value < math.inf):
+                raise InputError(f"{name} must be a number of GiB, 0 or more, not {value!r}.")
+        folder = self.kv_offload_dir
+        if folder is not None:
+            if not isinstance(folder, str | PathLike) or not folder or "\0" in fspath(folder):
+                raise InputError(f"kv_offload_dir must name a folder, not {folder!r}.")
+            object.__setattr__(self, "kv_offload_dir", fspath(folder))
+            if not self.kv_offload_gb:
+                raise InputError("kv_offload_dir needs kv_offload_gb: pages pass through host memory to the disk.")
+        elif self.kv_offload_disk_gb is not None:
+            raise InputError("kv_offload_disk_gb needs kv_offload_dir.")
+        if self.kv_offload_gb and not self.enable_prefix_caching:
+            raise InputError("kv_offload_gb needs prefix caching, which is turned off.")

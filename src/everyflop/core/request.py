@@ -98,6 +98,15 @@ class EngineStats:
     accepted_tokens: int = 0
     # The least time that the steps so far could have taken on this device. Over wall time, it is the roofline share.
     roofline_seconds: float = 0.0
+    # KV offload. Saves, restores and skips count pages. A skipped page left the host before the disk had taken it.
+    offload_host_bytes: int = 0
+    offload_disk_bytes: int = 0
+    offload_host_saves: int = 0
+    offload_disk_saves: int = 0
+    offload_host_restores: int = 0
+    offload_disk_restores: int = 0
+    offload_disk_skips: int = 0
+    offload_disk_errors: int = 0
 
 
 @dataclass(frozen=True, slots=True)

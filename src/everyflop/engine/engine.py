@@ -1,6 +1,7 @@
 """The step loop. It sees token ids only."""
 
 import time
+import weakref
 from os import PathLike
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from everyflop.core.request import EngineStats, Request, StepOutput
 from everyflop.core.speculation import SpeculationConfig
 from everyflop.engine.adapters import AdapterLibrary
 from everyflop.engine.commit import NOT_FINITE, Committer
+from everyflop.engine.offload.offload import Offload
+from everyflop.engine.offload.opening import open_store
 from everyflop.engine.sampling import Draws, SamplingState
 from everyflop.engine.speculation import Speculator
 from everyflop.engine.startup import start
@@ -32,7 +35,11 @@ class Engine:
         self._steps = 0
         self._roofline_seconds = 0.0
         self._listener: CacheListener | None = None
+        self._offload: Offload | None = None
         self._start_empty()
+        if config.kv_offload_gb:
+            self._offload = Offload(open_store(config, started), self._scheduler)
+            self._close_offload = weakref.finalize(self, self._offload.close)
 
     def _start_empty(self) -> None:
         config, capacity = self.config, self.runner.capacity
@@ -108,6 +115,8 @@ class Engine:
             for sequence in self._scheduler.sequences.values():
                 self._adapters.release(sequence.request.adapter)
             self._start_empty()
+            if self._offload:
+                self._offload.restart(self._scheduler)
             raise
 
     def _step(self) -> StepOutput:
@@ -122,6 +131,8 @@ class Engine:
             self._collect(output)
             drafts, began = speculator.propose(), time.perf_counter()
         plan = self._scheduler.schedule(drafts)
+        if self._offload:
+            self._offload.before_step(idle=plan is None and self._in_flight is None)
         if plan is not None:
             self._adapters.place(self._scheduler.adapters.take_placements())
             if speculator:
@@ -154,10 +165,20 @@ class Engine:
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             roofline_seconds=self._roofline_seconds,
             **(self._speculator.counts if self._speculator else {}),
+            **(self._offload.counts() if self._offload else {}),
         )
 
     def reset_prefix_cache(self) -> None:
+        """Offloaded pages go too, those on the disk included."""
+        if self._offload:
+            self._offload.clear()
         self._scheduler.forget_prefixes()
+
+    def close(self) -> None:
+        """Write the prefix cache to `kv_offload_dir`, and stop offloading. Collection and a clean exit do the same."""
+        if self._offload:
+            self._offload = None
+            self._close_offload()
 
     def audit(self) -> None:
         """Raise unless every page, slot and piece of request state is accounted for."""

@@ -55,7 +55,7 @@ class SafetensorsCheckpoint(Checkpoint):
         self._folder = folder
         self._open: tuple[Path, Any] | None = None
         # Opening each shard now finds a missing or cut-off file before any weight is loaded.
-        stored = ((path, name) for path in _shards(folder) for name in list(self._shard(path).keys()))
+        stored = ((path, name) for path in shard_paths(folder) for name in list(self._shard(path).keys()))
         self._files = {plain_name(name): (path, name) for path, name in stored}
         self._unread = set(self._files)
 
@@ -89,7 +89,7 @@ def check_finite(name: str, value: Tensor) -> Tensor:
     return value
 
 
-def _shards(folder: Path) -> list[Path]:
+def shard_paths(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]

@@ -31,9 +31,9 @@ class Runner:
         # Whether a step takes the path with adapters. The two round differently, so a repeatable run keeps to one.
         self.paths = (False,) if not capacity.adapters else (True,) if repeatable else (False, True)
         self._held = range(len(spec.layers)) if held is None else held
-        self._layout = lay_out(spec, capacity.groups, self._held)
+        self.layout = lay_out(spec, capacity.groups, self._held)
         self.storage = like.new_empty(
-            self._layout.planes, capacity.pages, self._layout.width * capacity.page_size, dtype=capacity.kv_dtype
+            self.layout.planes, capacity.pages, self.layout.width * capacity.page_size, dtype=capacity.kv_dtype
         )
         self.caches = [self._cache(index) for index in self._held]
         self.recurrent = any(isinstance(cache, StateCache) for cache in self.caches)
@@ -82,7 +82,7 @@ class Runner:
         writer = self.decoder.layers[self._held.index(index if mixer.cache_source is None else mixer.cache_source)]
         scales = getattr(writer.mixer, "cache_scales", (1.0, 1.0)) if self.storage.element_size() == 1 else (1.0, 1.0)
         # A latent layer's one tensor is both its keys and its values.
-        tensors = [self._paged(place) for place in self._layout.places[index]]
+        tensors = [self._paged(place) for place in self.layout.places[index]]
         return KVCache(tensors[0], tensors[-1], scales[0], scales[len(tensors) - 1])
 
     def _paged(self, place: Place) -> Tensor:
@@ -94,7 +94,7 @@ class Runner:
         mixer, like = self.decoder.spec.layers[index].mixer, self.decoder.embedding
         if isinstance(mixer, DeltaSpec):
             return LayerView()
-        group, keys = self._layout.groups[index], self._layout.places[index][0]
+        group, keys = self.layout.groups[index], self.layout.places[index][0]
         if (chip := kernel_chip(like)) is None:
             return LayerView(group)
         planner = tile_planner(chip, mixer.heads, keys.heads, like.dtype, keys.size, mixer.window)

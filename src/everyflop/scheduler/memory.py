@@ -1,7 +1,7 @@
 """Gives pages to sequences, from the prefix cache where it can, and records how the page tables change."""
 
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Callable, Iterator
+from itertools import groupby, takewhile
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -111,10 +111,14 @@ class PagedMemory:
             return Prefix(len(pages := self.pool.find(keys)), [pages])
         return self.prefix_at(keys, next(self.cached_ends(keys)))
 
-    def cached_ends(self, keys: list[bytes]) -> Iterator[int]:
-        """Each count of pages after which every group has what the next token sees, from the largest down to 0."""
+    def cached_ends(self, keys: list[bytes], has: Callable[[bytes], bool] | None = None) -> Iterator[int]:
+        """Each count of pages after which every group has what the next token sees, from the largest down to 0.
+
+        `has` says whether a key counts as cached, in place of the pool.
+        """
+        has = has or self.pool.__contains__
         # The window groups are known to have the pages from `checked` up to `end`.
-        checked = end = len(self.pool.find(keys)) if self.groups.full else len(keys)
+        checked = end = len(list(takewhile(has, keys))) if self.groups.full else len(keys)
         suffixes = [group_keys([b""], group)[0] for group in self._window_groups]
         while end > 0:
             if not suffixes or checked <= self._window_start(end):
@@ -123,7 +127,7 @@ class PagedMemory:
                 checked = min(checked, end)
             else:
                 checked -= 1
-                if not all(keys[checked] + suffix in self.pool for suffix in suffixes):
+                if not all(has(keys[checked] + suffix) for suffix in suffixes):
                     end = checked
         yield 0
 
@@ -132,6 +136,22 @@ class PagedMemory:
         pages = [self.pool.find(keys[:end])] if self.groups.full else []
         seen = keys[self._window_start(end) : end]
         return Prefix(end, pages + [self.pool.find(group_keys(seen, group)) for group in self._window_groups])
+
+    def keys_needed(self, keys: list[bytes], end: int) -> list[bytes]:
+        """Those of the pages in `prefix_at`, over all groups."""
+        seen = keys[self._window_start(end) : end]
+        return keys[: self.groups.full * end] + [key for g in self._window_groups for key in group_keys(seen, g)]
+
+    def adopt(self, sequence: Sequence, pages: dict[bytes, int]) -> None:
+        """Make pages of a waiting sequence's prefix findable, after they were filled from outside."""
+        if self.listener:
+            first = 0
+            for filled, members in groupby(sequence.page_keys[1:], pages.__contains__):
+                run = list(members)
+                if filled:
+                    self._announce(self.listener, sequence, first, run)
+                first += len(run)
+        self.pool.publish(list(pages.values()), list(pages))
 
     def pages_needed(self, prefix: Prefix, length: int, step_tokens: int) -> int:
         """How many of the available pages a sequence takes, at most, on its way from `prefix` to `length`."""
@@ -195,11 +215,14 @@ class PagedMemory:
     def keys(self, sequence: Sequence, first: int, end: int) -> list[bytes]:
         keys, size = sequence.page_keys, self.page_size
         if len(keys) <= end:
-            waiting = sequence.slot == NO_SLOT
-            tokens = sequence.request.prompt_token_ids if waiting else self._table.tokens[sequence.slot]
-            for page in np.asarray(tokens[(len(keys) - 1) * size : end * size], np.int32).reshape(-1, size):
+            for page in self._tokens(sequence, len(keys) - 1, end).reshape(-1, size):
                 keys.append(chain_hash(keys[-1], page.tobytes()))
         return keys[first + 1 : end + 1]
+
+    def _tokens(self, sequence: Sequence, first_page: int, end_page: int) -> Ints:
+        waiting = sequence.slot == NO_SLOT
+        tokens = sequence.request.prompt_token_ids if waiting else self._table.tokens[sequence.slot]
+        return np.asarray(tokens[first_page * self.page_size : end_page * self.page_size], np.int32)
 
     def _window_start(self, page: int) -> int:
         """The first page that the first token of `page` can see."""
@@ -219,7 +242,7 @@ class PagedMemory:
         for known, members in groupby(keys, self.pool.__contains__):
             run = list(members)
             if not known:
-                tokens = self._table.tokens[sequence.slot, first * self.page_size : (first + len(run)) * self.page_size]
+                tokens = self._tokens(sequence, first, first + len(run))
                 listener.stored(run, sequence.page_keys[first] if first else None, tokens.tolist(), sequence.request)
             first += len(run)
 

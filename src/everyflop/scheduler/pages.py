@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 KEY_BYTES = 16
 
@@ -19,6 +20,8 @@ class PagePool:
         self.size = size
         # Hears of the cached pages that an allocation takes, and their keys.
         self.on_evict: Callable[[list[int], list[bytes]], None] | None = None
+        # If it is a list, it gets each page that leaves the cache, with its key unless it was discarded.
+        self.reused: list[tuple[int, bytes | None]] | None = None
         self._holders = [0] * size
         self._free = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -57,6 +60,15 @@ class PagePool:
             pages.append(page)
         return pages
 
+    def oldest_cached(self, count: int) -> dict[bytes, int]:
+        """By key, in the order of eviction."""
+        return {self._key_of[page]: page for page in islice(self._cached, max(0, count))}
+
+    def take_reused(self, first: int = 0) -> list[tuple[int, bytes | None]]:
+        assert self.reused is not None
+        taken, self.reused = self.reused[first:], self.reused[:first]
+        return taken
+
     def count_unheld(self, pages: list[int]) -> int:
         return sum(self._holders[page] == 0 for page in pages)
 
@@ -88,6 +100,8 @@ class PagePool:
         if (page := self._page_of.get(key, -1)) in self._cached:
             del self._cached[page], self._page_of[key], self._key_of[page]
             self._free.append(page)
+            if self.reused is not None:
+                self.reused.append((page, None))
 
     def forget_prefixes(self) -> None:
         self._free.extend(self._cached)
@@ -112,6 +126,8 @@ class PagePool:
             del self._page_of[key := self._key_of.pop(page)]
             pages.append(page)
             keys.append(key)
+        if self.reused is not None:
+            self.reused += zip(pages, keys, strict=True)
         if self.on_evict:
             self.on_evict(pages, keys)
         return pages

@@ -7,6 +7,7 @@ budget, oldest first. Chunked prefill, prefix hits, recomputing after preemption
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -38,6 +39,28 @@ class Limits:
     states: int = 0
 
 
+class Restorer(Protocol):
+    """Brings evicted pages back into the prefix cache. A sequence that waits for them lets later ones pass."""
+
+    @property
+    def is_restoring(self) -> bool: ...
+
+    def collect(self) -> None:
+        """Put the pages that have arrived in the cache."""
+
+    def restore(self, sequence: Sequence, keys: list[bytes], cached_end: int, pages_needed: int) -> bool:
+        """For a sequence that could start now. True if it should wait for a longer prefix."""
+
+    def pages_owed(self, request_id: int) -> int | None:
+        """None unless the request waits for a restore. Then, how many more pages it will need."""
+
+    def forget(self, request_id: int) -> None:
+        """The request has left the queue."""
+
+    def held_pages(self, pool: int) -> list[int]:
+        """Pool 0 is attention's, and 1 that of recurrent state."""
+
+
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -45,6 +68,7 @@ class Scheduler:
         self.memory = PagedMemory(self.table, limits.groups, limits.pages, limits.page_size, limits.prefix_caching)
         self.states = RecurrentStates(self.table, self.memory, limits.states) if limits.states else None
         self.adapters = AdapterSlots(limits.adapters)
+        self.restorer: Restorer | None = None
         self.sequences: dict[int, Sequence] = {}
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
@@ -68,6 +92,8 @@ class Scheduler:
         sequence = self.sequences.pop(request_id)
         if self.waiting.pop(request_id, None) is None:
             self._stop_running(sequence)
+        elif self.restorer:
+            self.restorer.forget(request_id)
         if sequence.slot != NO_SLOT:
             table, slot = self.table, sequence.slot
             written = int(table.lengths[slot] - table.prompt_lengths[slot])
@@ -99,9 +125,10 @@ class Scheduler:
 
     def audit(self) -> None:
         table = self.table
-        self.memory.pool.audit(page for slot in table.sequences for page in self.memory.held_pages(slot))
+        held = [page for slot in table.sequences for page in self.memory.held_pages(slot)]
+        self.memory.pool.audit(held + (self.restorer.held_pages(0) if self.restorer else []))
         if self.states:
-            self.states.audit(self.running)
+            self.states.audit(self.running, self.restorer.held_pages(1) if self.restorer else [])
         seated = {sequence.slot for sequence in self.sequences.values()} - {NO_SLOT}
         running = {sequence.slot for key, sequence in self.sequences.items() if key not in self.waiting}
         if seated != table.sequences.keys() or sorted(running) != sorted(self.running.tolist()):
@@ -172,25 +199,39 @@ class Scheduler:
 
     def _admit(self, budget: int) -> list[tuple[int, int]]:
         """Start waiting sequences in order, while budget, slots and pages last. Returns slots and counts."""
-        table, memory, running = self.table, self.memory, self._running
+        table, memory, running, restorer = self.table, self.memory, self._running, self.restorer
         admitted: list[tuple[int, int]] = []
+        # Those that wait for a restore. Each keeps its place in the queue, a slot, and the pages that it will need.
+        passed: list[Sequence] = []
         reserved = None
+        if restorer:
+            restorer.collect()
         while self.waiting and budget > 0:
             sequence = next(iter(self.waiting.values()))
             request, is_new = sequence.request, sequence.slot == NO_SLOT
-            if (is_new and not table.has_free_slot) or not self.adapters.has_room_for(request.adapter):
+            if (is_new and table.free_slots <= len(passed)) or not self.adapters.has_room_for(request.adapter):
                 break
             if reserved is None:
                 reserved = self._forecast.peak_growth(table, running)
+            if restorer and (owed := restorer.pages_owed(request.id)) is not None:
+                passed.append(self.waiting.pop(request.id))
+                reserved += owed
+                continue
             length = len(request.prompt_token_ids) if is_new else int(table.lengths[sequence.slot])
             switch = self.limits.rope_switch
             rotation_offset = switch if switch is not None and length > switch else 0
-            if (prefix := self._find_prefix(sequence, length, rotation_offset)) is None:
+            keys = self._prefix_keys(sequence, length, rotation_offset)
+            if (prefix := self._find_prefix(keys)) is None:
                 break
             needed = memory.pages_needed(prefix, length, self.limits.step_tokens)
             reserved += self._forecast.pages_to_come(length, table.limit_of(request))
-            if (len(running) or admitted) and needed + reserved > memory.pool.available:
+            others_hold_pages = len(running) or admitted or (restorer and restorer.is_restoring)
+            if others_hold_pages and needed + reserved > memory.pool.available:
                 break
+            if restorer:
+                if restorer.restore(sequence, keys, prefix.end, needed):
+                    continue
+                restorer.forget(request.id)
 
             del self.waiting[request.id]
             cached = prefix.end * memory.page_size
@@ -204,14 +245,19 @@ class Scheduler:
                 self.states.attach(sequence, prefix, count)
             admitted.append((sequence.slot, count))
             budget -= count
+        for sequence in reversed(passed):
+            self.waiting[sequence.request.id] = sequence
+            self.waiting.move_to_end(sequence.request.id, last=False)
         return admitted
 
-    def _find_prefix(self, sequence: Sequence, length: int, rotation_offset: int) -> Prefix | None:
-        """Where the sequence can start. None if it should wait a step for recurrent state."""
+    def _prefix_keys(self, sequence: Sequence, length: int, rotation_offset: int) -> list[bytes]:
         request = sequence.request
         # The last token is always computed, since it gives the logits. A cached position has none.
         scored = request.params.prompt_logprobs is not None and length == len(request.prompt_token_ids)
-        keys = self.memory.prefix_keys(sequence, 0 if scored else length - 1, rotation_offset)
+        return self.memory.prefix_keys(sequence, 0 if scored else length - 1, rotation_offset)
+
+    def _find_prefix(self, keys: list[bytes]) -> Prefix | None:
+        """Where the sequence can start. None if it should wait a step for recurrent state."""
         if self.states:
             return self.states.find_prefix(keys, worth_a_wait=self.limits.step_tokens // 8)
         return self.memory.find_prefix(keys)

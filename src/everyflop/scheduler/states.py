@@ -96,8 +96,8 @@ class RecurrentStates:
         self.pool.forget_prefixes()
         self._written.clear()
 
-    def audit(self, running: Ints) -> None:
-        self.pool.audit(self._own[running].tolist() + self._in_use)
+    def audit(self, running: Ints, restoring: list[int]) -> None:
+        self.pool.audit(self._own[running].tolist() + self._in_use + restoring)
 
     def _plan_snapshots(self, sequence: Sequence, first: int, end: int) -> None:
         """The boundary lies before the chunk's last token: a repeat of the prompt must compute that one for logits."""

@@ -56,8 +56,8 @@ class SlotTable:
         self.adapter_slots = column()
 
     @property
-    def has_free_slot(self) -> bool:
-        return bool(self._free)
+    def free_slots(self) -> int:
+        return len(self._free)
 
     def limit_of(self, request: Request) -> int:
         return min(len(request.prompt_token_ids) + (request.params.max_tokens or self.max_length), self.max_length)

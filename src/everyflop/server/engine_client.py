@@ -118,7 +118,7 @@ class EngineClient:
         """End the process. A healthy engine audits its pages on the way out."""
         if self._child is not None:
             healthy = self.unavailable is None
-            status = await self._child.end(grace_s=4 if healthy else 0)
+            status = await self._child.end(grace_s=4 + self._settings.engine.flush_s if healthy else 0)
             if healthy and status is not None and status > 0:
                 raise EveryflopError(f"The engine failed as it stopped ({describe_status(status)}).")
 

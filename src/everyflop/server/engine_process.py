@@ -39,6 +39,7 @@ class Heart(threading.Thread):
     def __init__(self, parent: Parent) -> None:
         super().__init__(daemon=True)
         self.beats_left = float("inf")
+        self.clean_up_s = HEARTBEAT_S * _HEARTBEATS_TO_CLEAN_UP
         self._parent = parent
 
     def run(self) -> None:
@@ -49,7 +50,7 @@ class Heart(threading.Thread):
                 self.beats_left -= 1
                 if self.beats_left > 0:
                     self._parent.send(None)
-        time.sleep(HEARTBEAT_S * _HEARTBEATS_TO_CLEAN_UP)
+        time.sleep(self.clean_up_s)
         os._exit(1)
 
 
@@ -109,6 +110,7 @@ def _run(parent: Parent) -> None:
     recorder = CacheRecorder() if launch.cache_events else None
     if recorder:
         engine.listen(recorder)
+    heart.clean_up_s += launch.config.flush_s
     # A full collection over torch's objects would stall every stream.
     gc.freeze()
     awake_s = _AWAKE_S if should_poll(launch.polling, engine.info) else 0
@@ -125,6 +127,8 @@ def _run(parent: Parent) -> None:
             output = engine.step() if engine.has_work else StepOutput()
             parent.send(Report(output, engine.stats(), refused, recorder.take() if recorder else ()))
     engine.audit()
+    if launch.config.flush_s:
+        engine.close()
 
 
 if __name__ == "__main__":

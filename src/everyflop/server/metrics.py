@@ -18,6 +18,8 @@ _TOKENS = tuple(float(leading * 10**power) for power in range(6) for leading in 
 _ENGINE_COUNTERS = (
     *("steps", "preemptions", "prefix_query_tokens", "prefix_hit_tokens", "roofline_seconds"),
     *("drafts", "draft_tokens", "accepted_tokens"),
+    *("offload_host_saves", "offload_disk_saves", "offload_host_restores", "offload_disk_restores"),
+    *("offload_disk_skips", "offload_disk_errors"),
 )
 
 
@@ -124,14 +126,33 @@ class Metrics(Collector):
             (counter, "everyflop:steps", "Engine steps.", self._total("steps")),
             (counter, "everyflop:roofline_seconds", "Least time for the steps.", self._total("roofline_seconds")),
             (counter, "everyflop:engine_restarts", "Engines started after a failure.", self.engine_restarts),
+            (
+                counter,
+                "everyflop:kv_offload_skips",
+                "Pages the disk was too slow for.",
+                self._total("offload_disk_skips"),
+            ),
+            (
+                counter,
+                "everyflop:kv_offload_errors",
+                "Failed or late disk accesses.",
+                self._total("offload_disk_errors"),
+            ),
         ):
             family = kind(name, meaning, labels=labels)
             family.add_metric(values, value)
             yield family
         pages = {"free": stats.free_pages, "cached": stats.cached_pages, "held": stats.held_pages}
+        offloaded = {"host": stats.offload_host_bytes, "disk": stats.offload_disk_bytes}
+        saves, restores = (
+            {tier: self._total(f"offload_{tier}_{way}") for tier in offloaded} for way in ("saves", "restores")
+        )
         for kind, name, meaning, label, split in (
             (counter, "vllm:request_success", "Sequences that ended.", "finished_reason", self.finished),
             (gauge, "everyflop:kv_pages", "Pages of the KV cache.", "state", pages),
+            (gauge, "everyflop:kv_offload_bytes", "Size of the offloaded pages.", "tier", offloaded),
+            (counter, "everyflop:kv_offload_saves", "Pages written to a tier.", "tier", saves),
+            (counter, "everyflop:kv_offload_restores", "Pages brought back from a tier.", "tier", restores),
         ):
             family = kind(name, meaning, labels=[*labels, label])
             for key, value in split.items():

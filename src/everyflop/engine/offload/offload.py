@@ -10,7 +10,6 @@ from everyflop.engine.offload.store import Pages, Store
 from everyflop.scheduler.scheduler import Scheduler
 from everyflop.scheduler.table import Sequence
 
-FLUSH_S = 20.0
 # Under memory pressure restored pages can be evicted again before their sequence starts. It then stops trying.
 _MOST_ATTEMPTS = 2
 _SNAPSHOTS_AHEAD = 8
@@ -109,18 +108,16 @@ class Offload:
     def held_pages(self, pool: int) -> list[int]:
         return [page for restore in self._restores.values() for page in restore.held[pool]]
 
-    def before_step(self) -> None:
-        """Between planning a step and launching it: save what it will overwrite, and what the next ones are likely to."""
+    def before_step(self, idle: bool) -> None:
+        """Between a plan and its launch: save what the step will overwrite, and what the next ones are likely to."""
         reused = [pool.take_reused() for pool in self._pools]
         if any(reused):
             self.store.save([_keyed(own) for own in reused])
             self.store.settle([[page for page, _ in own] for own in reused])
         if any(soon := [self._soon_evicted(pool) for pool in range(len(self._pools))]):
             self.store.save(soon)
-
-    def pause(self) -> None:
-        """For a step with nothing to do but wait for a restore."""
-        time.sleep(_IDLE_PAUSE_S)
+        if idle and self._restores:
+            time.sleep(_IDLE_PAUSE_S)
 
     def clear(self) -> None:
         for request_id in list(self._restores):
@@ -129,9 +126,14 @@ class Offload:
 
     def close(self) -> None:
         """Write the device's cached pages to the disk, and stop."""
+        for request_id in list(self._restores):
+            self._end(request_id)
         if self._scheduler.states:
             self._scheduler.states.settle()
-        self.store.close([pool.oldest_cached(pool.size) for pool in self._pools], FLUSH_S)
+        self._scheduler.restorer = None
+        for pool in self._pools:
+            pool.reused = None
+        self.store.close([pool.oldest_cached(pool.size) for pool in self._pools])
 
     def counts(self) -> dict[str, int]:
         store, disk = self.store, self.store.disk

@@ -52,14 +52,15 @@ class Store:
         movers = _pin(pools, [int(share * host_bytes) for share in self._shares])
         self.disk = None
         if config.kv_offload_dir is not None:
-            limit = int((config.kv_offload_disk_gb or _DISK_PER_HOST_BYTE * config.kv_offload_gb) * GIB)
+            disk_gb = config.kv_offload_disk_gb
+            limit = int(GIB * (_DISK_PER_HOST_BYTE * config.kv_offload_gb if disk_gb is None else disk_gb))
             if limit < (least := HEADER_BYTES + max(mover.page_bytes for mover in movers)):
                 raise InputError(f"--kv-offload-disk-gb must be at least {least / GIB:.3g}, which is one page.")
             self.disk = DiskTier(Path(config.kv_offload_dir).expanduser(), limit, identity_of(config, models))
         self.tiers = [Tiers(mover, self.disk, suffix) for mover, suffix in zip(movers, _SUFFIXES, strict=False)]
         self.from_host = self.from_disk = 0
         self._restores: dict[int, _Restore] = {}
-        self._disk_rests_until = 0.0
+        self._disk_rests_until, self._flush_s = 0.0, config.flush_s
 
     def holds(self, pool: int, key: bytes) -> bool:
         tiers = self.tiers[pool]
@@ -104,9 +105,9 @@ class Store:
         if disk and self.disk:
             self.disk.clear()
 
-    def close(self, cached: Pages, seconds: float) -> None:
+    def close(self, cached: Pages) -> None:
         """Write out the host's pages, and as many of the last of `cached` as the disk has room and time for."""
-        deadline, in_time = time.monotonic() + seconds, True
+        deadline, in_time = time.monotonic() + self._flush_s, True
         try:
             # Snapshots first: without one, a recurrent model has no use for its pages.
             for tiers, pages, share in reversed(list(zip(self.tiers, cached, self._shares, strict=True))):
@@ -120,7 +121,7 @@ class Store:
             if self.disk:
                 self.disk.close()
         if not in_time:
-            log.warning(f"The oldest cached pages were not on the disk after {seconds:g} s, and are dropped.")
+            log.warning(f"The oldest cached pages were not on the disk after {self._flush_s:g} s, and are dropped.")
 
     def _awaited(self, pool: int) -> set[bytes]:
         return set().union(*(restore.pending[pool] for restore in self._restores.values()))
@@ -177,12 +178,16 @@ class Store:
 
 
 def _pools(runners: list[Runner]) -> list[list[Tensor]]:
-    pages = [runner.storage for runner in runners if runner.storage.numel()]
-    if not pages:
-        raise InputError("--kv-offload-gb needs a model with attention layers, on every device.")
+    capacity, device = runners[0].capacity, runners[0].device
     caches = [cache for runner in runners for cache in runner.caches if isinstance(cache, StateCache)]
+    pages = [runner.storage for runner in runners if runner.storage.numel()]
     states = [tensor.flatten(1)[None] for cache in caches for tensor in (cache.tails, cache.matrices)]
-    return [pages, states] if states else [pages]
+    # A pipeline stage may have no layer of one kind. It keeps a word for each page, so that all ranks work alike.
+    return [
+        tensors or [torch.zeros(1, count, 1, dtype=torch.int64, device=device)]
+        for tensors, count in ((pages, capacity.pages), (states, capacity.states))
+        if count
+    ]
 
 
 def _shares(pools: list[list[Tensor]], host_bytes: int) -> list[float]:
