@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from benchmarks.routing_spread import routing_spread
 from everyflop.core.errors import ModelError
 from everyflop.kernels.norm import Norm
 from everyflop.layers.batch import Batch
@@ -17,9 +18,10 @@ from everyflop.models.config import read_spec
 from everyflop.models.experts import load_experts
 from everyflop.models.loader import Loader
 from everyflop.models.quantized.choice import scheme_quantization
+from tests.engine.common import open_llm
 from tests.kernels.devices import DEVICE, assert_rows_close, ints
 from tests.models.quantized.stored import LAYER, PLAIN_FORMATS, edit_tensors, gptq, unquantized
-from tests.tiny import save_tiny_model, tiny_settings
+from tests.tiny import save_tiny_model, save_tiny_tokenizer, tiny_settings
 
 EXPERTS = f"{LAYER}.mlp.experts"
 HIDDEN, WIDTH, COUNT = 64, 128, 4
@@ -190,3 +192,10 @@ def test_dummy_experts_are_quantised_and_their_router_is_not(tmp_path, scheme):
     assert block.router.weight.values.dtype == torch.float32
     assert 0.5 < block.routed_bytes / (12 * 3 * 96 * HIDDEN) < 1.3
     assert 0.1 < run(block, inputs()).std() < 2
+
+
+def test_deep_dummy_layers_still_spread_a_prompt_over_their_experts(tmp_path):
+    settings = tiny_settings("qwen3_moe", model_type="qwen3_moe", num_hidden_layers=24, hidden_size=128)
+    (save_tiny_tokenizer(tmp_path) / "config.json").write_text(json.dumps(settings))
+    spread = routing_spread(open_llm(tmp_path, load_format="dummy"), sequences=1, prompt_tokens=200, new_tokens=1)
+    assert spread["busiest_over_mean_in_a_step"] < 1.3 * spread["busiest_over_mean_in_a_step_if_even"]

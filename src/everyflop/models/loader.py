@@ -37,6 +37,8 @@ from everyflop.models.rotary import rotation_table
 from everyflop.models.spec import ModelSpec
 from everyflop.support.progress import track
 
+DUMMY_EMBEDDING_SCALE = 16.0
+
 log = logging.getLogger(__name__)
 
 
@@ -91,7 +93,11 @@ class Loader:
         return self.tensor("model.embed_tokens.weight", self.spec.vocab_size, self.spec.hidden_size)
 
     def embedding_scale(self) -> float:
-        return self._root(self.spec.hidden_size) if self.spec.scaled_embedding else 1.0
+        if self.spec.scaled_embedding:
+            return self._root(self.spec.hidden_size)
+        # Random attention averages a sequence's tokens, until deep layers would send them all to the same experts.
+        routes_dummies = isinstance(self.checkpoint, DummyCheckpoint) and any(each.experts for each in self.spec.layers)
+        return DUMMY_EMBEDDING_SCALE if routes_dummies else 1.0
 
     def layer_inputs(self) -> LayerInputs | None:
         spec, product = self.spec, layer_input_projection(self.spec)
