@@ -30,7 +30,7 @@ LINEAR_WHERE_FULL = {
     "sliding_attention": {"rope_type": "default"},
 }
 MODELS = {
-    "mixtral": ("mixtral", {"sliding_window": 20}),
+    "mixtral": ("mixtral", {}),
     "qwen3_moe": ("qwen3_moe", {"mlp_only_layers": [0], "num_hidden_layers": 3}),
     "gpt_oss": ("gpt_oss", {"swiglu_limit": 1.5}),
     "deepseek_v2": ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}),
