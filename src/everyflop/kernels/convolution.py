@@ -110,7 +110,8 @@ def _convolve_rows_kernel(
             wanted = inside & (destination >= 0)
             for place in tl.static_range(WIDTH - 1):
                 position = end - (WIDTH - 1) + place
-                new_tails += (_inputs_at(position, inputs, tail_end, wanted, source >= 0, X_STRIDE, CHANNELS),)
+                values = _inputs_at(position, inputs, tail_end, wanted, source >= 0, X_STRIDE, CHANNELS)
+                new_tails += (values,)  # type: ignore[assignment]
 
         token = 0
         while token < tl.minimum(count, limit):

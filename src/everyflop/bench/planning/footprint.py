@@ -89,11 +89,11 @@ class Footprint:
     def weight_bytes(self) -> int:
         return self._cost.weight_bytes + self._cost.routed_bytes + WIDE_BYTES * self._cost.parameters.tables
 
-    @property
+    @cached_property
     def state_bytes(self) -> int:
         """What a sequence keeps in recurrent layers, whatever its length."""
-        shapes = [(layers, *mixer.recurrent) for mixer, layers in self.mixers.items() if mixer.recurrent]
-        return sum(layers * (WIDE_BYTES * prod(tail) + STATE_BYTES * prod(matrix)) for layers, tail, matrix in shapes)
+        shapes = [layer.mixer.recurrent for layer in self.spec.layers if layer.mixer.recurrent]
+        return sum(WIDE_BYTES * prod(tail) + STATE_BYTES * prod(matrix) for tail, matrix in shapes)
 
     def step_bytes(self, tokens: float) -> float:
         """The weights that a step of `tokens` reads, if they choose their experts evenly."""
