@@ -116,7 +116,7 @@ def main() -> None:
         write_json(Path(model, "config.json"), TINY_LLAMA)
         runs = {policy: measure(policy, model, shapes, options) for policy in ("round_robin", "kv_aware")}
     tokens, baseline = sum(shape.input_len for shape in shapes), runs["round_robin"]["cached_share"]
-    result = {"version": 1, **provenance("CPU"), "trace": options.trace.name, "requests": len(shapes)}
+    result = {"format_version": 1, **provenance("CPU"), "trace": options.trace.name, "requests": len(shapes)}
     result["versions"]["vllm-router"] = version("vllm-router")
     result |= {"lengths_divided_by": SCALE, "prompt_tokens": tokens}
     result |= {name: getattr(options, name) for name in ("replicas", "concurrency", "pages")}
