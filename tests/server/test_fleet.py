@@ -1,106 +1,34 @@
 """Replicas behind the real vllm-router."""
 
+import asyncio
 import http.client
 import json
-import re
 import shutil
 import signal
 import socket
 import subprocess
 import threading
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import count
 
-import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from aiohttp import web
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import InputError
 from everyflop.server.fleet import devices
+from everyflop.server.fleet.router import Router, RouterPorts
+from everyflop.server.fleet.supervisor import keep_aligned
 from everyflop.server.routes import ROUTES
-from tests.server.running import PATIENCE_S, ROOT, Server, gone, running_server, serve_command, sse, wait_for
+from everyflop.server.settings import ServerSettings
+from everyflop.server.startup import bind
+from tests.server.fleets import NUMBERS, cached_tokens, listening, new_prompt, running_fleet
+from tests.server.running import PATIENCE_S, ROOT, gone, serve_command, sse, wait_for
 from tests.server.scripted_engine import say
 
-JSON = {"Content-Type": "application/json"}
 ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": None, "stream": True}
 HELLO = [{"role": "user", "content": say("Hello")}]
-NUMBERS = count()
-
-
-class Fleet:
-    """`front` is the router's port."""
-
-    def __init__(self, front):
-        self.front = front
-        self.processes = sorted(front.children("fleet.replica"), key=lambda one: (one.create_time(), one.pid))
-        self.replicas = [self._direct(process) for process in self.processes]
-
-    def _direct(self, process):
-        (address,) = listening(process)
-        replica = Server(process, None, self.front.model)
-        replica.url, replica.headers = f"http://{address.ip}:{address.port}", self.front.headers
-        return replica
-
-    def workers(self):
-        return set(self.front.ok("/list_workers")["urls"])
-
-    def everything(self):
-        supervisor = psutil.Process(self.front.process.pid)
-        return [supervisor, *supervisor.children(recursive=True)]
-
-    def index_hits(self):
-        """How often the router has found a prompt's start in its index."""
-        url = re.search(r"metrics are at (\S+?)\)", self.front.log)[1]
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=PATIENCE_S) as response:
-            families = text_string_to_metric_families(response.read().decode())
-        lookups = [one for family in families for one in family.samples if "placement_lookup" in one.name]
-        return sum(one.value for one in lookups if "hit" in one.labels.values())
-
-    def knows(self, body):
-        before = self.index_hits()
-        # The router looks the prompt up, and the replica then refuses the request, so that no cache changes.
-        assert self.front.call("/v1/completions", body | {"temperature": -1})[0] == 400
-        return self.index_hits() > before
-
-    def warm(self, index, prompt=None):
-        """Cache a new prompt on one replica, behind the router's back, and wait until the router has heard of it."""
-        body = {"prompt": prompt or new_prompt(), "max_tokens": 1}
-        self.replicas[index].ok("/v1/completions", body)
-        wait_for(lambda: self.knows(body), "the router to hear of a prompt")
-        return body
-
-    def wait_for_events_of(self, index):
-        """A replica's events arrive in order."""
-        self.warm(index)
-
-
-def listening(process):
-    return [one.laddr for one in process.net_connections("inet") if one.status in ("LISTEN", "NONE") and not one.raddr]
-
-
-def new_prompt():
-    number = next(NUMBERS)
-    return [10 + number % 200, 10 + number // 200, *range(10, 75)]
-
-
-def cached_tokens(server, path, body):
-    usage = server.ok(path, body)["usage"]
-    return (usage.get("prompt_tokens_details") or usage["input_tokens_details"])["cached_tokens"]
-
-
-@contextmanager
-def running_fleet(folder, *flags, key=None, scripted=True, **options):
-    flags = ("-dp", 2, "--device", "cpu", "--stall-timeout", 60, *(("--api-key", key) if key else ()), *flags)
-    with running_server(folder, *flags, scripted=scripted, **options) as front:
-        front.headers = JSON | ({"Authorization": f"Bearer {key}"} if key else {})
-        fleet = Fleet(front)
-        yield fleet
-        last = [] if front.process.poll() is not None else fleet.everything()[1:]
-    assert all(map(gone, last))
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +61,18 @@ def test_a_request_goes_to_the_replica_that_holds_its_prefix(fleet, index):
         whole = cached_tokens(fleet.replicas[index], path, body)
         fleet.wait_for_events_of(index)
         assert cached_tokens(fleet.front, path, body) == whole >= 64
+
+
+def test_a_named_session_stays_on_its_replica_though_another_is_idle(fleet):
+    body = {
+        "messages": [{"role": "user", "content": "a conversation that the router cannot read " * 4}],
+        "max_tokens": 9,
+    }
+    session = {"x-session-id": "one"}
+    with fleet.front.open("/v1/messages", body | ENDLESS | {"max_tokens": 900_000}, session):
+        assert fleet.front.call("/v1/messages", body, session)[1]["usage"]["cache_read_input_tokens"] > 0
+        assert fleet.front.ok("/v1/messages", body)["usage"]["cache_read_input_tokens"] == 0
+    fleet.front.wait_until_idle()
 
 
 def test_every_route_needs_the_key_and_answers_with_it(fleet):
@@ -358,6 +298,51 @@ def test_a_fleet_that_cannot_start_says_why(script_folder, tmp_path, flags, stat
     # The pipe ends only when every process that inherited it has.
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE_S)
     assert result.returncode == status and message in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_the_router_stops_trying_a_replica_that_is_lost_while_it_joins_and_later_starts_afresh():
+    async def run(held):
+        healthy, probes, changed = {"/steady"}, [], asyncio.Event()
+
+        async def answer(request):
+            probes.append(request.path)
+            return web.Response(status=200 if request.path.removesuffix("/health") in healthy else 503)
+
+        async def until(condition):
+            while not condition():
+                await asyncio.sleep(0.02)
+
+        *ports, mock = (held.enter_context(bind("127.0.0.1")) for _ in range(5))
+        await (runner := web.ServerRunner(web.Server(answer))).setup()
+        await web.SockSite(runner, mock).start()
+        steady, joining = (f"http://127.0.0.1:{mock.getsockname()[1]}/{name}" for name in ("steady", "joining"))
+        ready = [steady]
+        settings = ServerSettings(engine=EngineConfig(), router_policy="round_robin")
+        router = Router(settings, RouterPorts(*ports), None, lambda: ready)
+        aligning = asyncio.create_task(keep_aligned(router, changed))
+        try:
+            await router.start()
+            ready.append(joining)
+            await until(lambda: probes.count("/joining/health") >= 2)
+            ready.remove(joining)
+            changed.set()
+            tried = probes.count("/joining/health")
+            # The router would try once a second. One try may be on its way.
+            await asyncio.sleep(4)
+            assert probes.count("/joining/health") <= tried + 1
+            healthy.add("/joining")
+            ready.append(joining)
+            while joining not in await router.listed():
+                await asyncio.sleep(0.02)
+        finally:
+            aligning.cancel()
+            await router.end()
+            await router.close()
+            await runner.cleanup()
+
+    with ExitStack() as held:
+        asyncio.run(asyncio.wait_for(run(held), PATIENCE_S))
 
 
 def test_each_replica_gets_its_own_gpus(monkeypatch):

@@ -23,6 +23,7 @@ log = logging.getLogger("everyflop.server")
 _CALL_TIMEOUT_S = 30
 # It covers a whole stream, and the router's own half hour would cut long ones.
 _REQUEST_TIMEOUT_S = 24 * 3600
+_SESSION_IDLE_S = 600
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -47,6 +48,8 @@ def _options(settings: ServerSettings, ports: RouterPorts, key: str | None) -> d
     origins = [] if "*" in settings.allowed_origins else [*settings.allowed_origins] or ["none"]
     return {
         "policy": settings.router_policy,
+        # The router cannot read the prompts of /v1/messages. A client that names its session still finds its cache.
+        "kv_aware_session_affinity_ttl_secs": _SESSION_IDLE_S if settings.router_policy == "kv_aware" else None,
         "host": bracketed(address),
         "port": port,
         # It must be a numeric address: given a name, even localhost, the router listens on every interface.
@@ -101,11 +104,15 @@ class Router(Member):
     async def align(self) -> None:
         """Make its workers the ready replicas. Removing one also drops what it knew of that one's cache."""
         with suppress(aiohttp.ClientError, TimeoutError):
-            listed, wanted = await self._listed(), set(self._workers())
+            listed, wanted = await self.listed(), set(self._workers())
             for path, urls in (("/remove_worker", listed - wanted), ("/add_worker", wanted - listed)):
                 for url in urls:
                     async with self._client.post(path, params={"url": url}):
                         pass
+
+    async def listed(self) -> set[str]:
+        async with self._client.get("/list_workers", raise_for_status=True) as response:
+            return set((await response.json())["urls"])
 
     async def close(self) -> None:
         await self._client.close()
@@ -118,12 +125,8 @@ class Router(Member):
     async def _serves(self) -> bool:
         with suppress(aiohttp.ClientError, TimeoutError):
             # Whatever else has taken the port does not know our replicas.
-            self._set_ready(await self._listed() >= set(self._orders["worker_urls"]))
+            self._set_ready(await self.listed() >= set(self._orders["worker_urls"]))
         return self.ready
-
-    async def _listed(self) -> set[str]:
-        async with self._client.get("/list_workers", raise_for_status=True) as response:
-            return set((await response.json())["urls"])
 
 
 def _relay(output: IO[bytes]) -> None:

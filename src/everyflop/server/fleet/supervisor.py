@@ -130,6 +130,22 @@ async def _run(settings: ServerSettings, replicas: list[Replica], ports: RouterP
         await key_check.cleanup()
 
 
+async def keep_aligned(router: Router, changed: asyncio.Event) -> None:
+    """A change cuts short the call under way, so the router never goes on trying a replica that has since died."""
+
+    async def align() -> None:
+        while True:
+            await router.align()
+            await asyncio.sleep(_ALIGN_INTERVAL_S)
+
+    while True:
+        changed.clear()
+        async with asyncio.TaskGroup() as group:
+            aligning = group.create_task(align())
+            await changed.wait()
+            aligning.cancel()
+
+
 class _Fleet:
     def __init__(self, settings: ServerSettings, replicas: list[Replica], router: Router, ports: RouterPorts) -> None:
         self._settings = settings
@@ -164,7 +180,7 @@ class _Fleet:
                 *(self._settings.router_policy, url_of(self._ports.metrics)),
             )
             async with asyncio.TaskGroup() as serving:
-                for chore in (self._keep_replicas(), self._keep_router(), self._keep_aligned()):
+                for chore in (self._keep_replicas(), self._keep_router(), keep_aligned(self._router, self._changed)):
                     serving.create_task(chore)
         except* EveryflopError as errors:
             raise errors.exceptions[0] from None
@@ -198,21 +214,6 @@ class _Fleet:
                 except EveryflopError as error:
                     log.error("%s", error)
             log.info("%s is ready again.", member.name)
-
-    async def _keep_aligned(self) -> None:
-        """A change cuts short the call under way, so the router never goes on trying a replica that has since died."""
-
-        async def align() -> None:
-            while True:
-                await self._router.align()
-                await asyncio.sleep(_ALIGN_INTERVAL_S)
-
-        while True:
-            self._changed.clear()
-            async with asyncio.TaskGroup() as group:
-                aligning = group.create_task(align())
-                await self._changed.wait()
-                aligning.cancel()
 
     async def _drain(self) -> list[Replica]:
         """Return the healthy replicas that did not stop cleanly."""
