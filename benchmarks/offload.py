@@ -89,7 +89,7 @@ def measure(options):
         "max_num_seqs": 4,
         "max_num_batched_tokens": options.tokens,
         "block_size": PAGE_SIZE,
-        "num_gpu_blocks_override": 2 * (options.tokens // PAGE_SIZE + 1),
+        "num_gpu_blocks_override": 2 * options.tokens // PAGE_SIZE,
         "kv_offload_gb": 4 * prompt_bytes / GIB,
         "kv_offload_dir": options.disk,
     }
