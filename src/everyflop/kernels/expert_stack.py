@@ -115,7 +115,8 @@ def _widen(stored: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
             scale = ((stored.to(tl.int32) << 20) & ~0x78000000).to(tl.float32, bitcast=True) * 2.0**120 * 2.0**100
         else:
             scale = stored.to(tl.float32)
-        return scale.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32) * 0x00010001 if FAST else scale
+        # Rounded by hand, since the conversion instruction is slow.
+        return ((scale.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.int32) * 0x00010001 if FAST else scale
 
 
 @triton.jit
