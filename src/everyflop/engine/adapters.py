@@ -5,20 +5,21 @@ from pathlib import Path
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError, RequestError
-from everyflop.models.adapters import Adapter, place_adapter, read_adapter
-from everyflop.models.decoder import Decoder
+from everyflop.models.adapters import Adapter, read_adapter
+from everyflop.models.spec import ModelSpec
+from everyflop.runner.runner import Runner
 
 
 class AdapterLibrary:
-    def __init__(self, decoder: Decoder, config: EngineConfig) -> None:
-        self._decoder, self._config = decoder, config
+    def __init__(self, runner: Runner, spec: ModelSpec, config: EngineConfig) -> None:
+        self._runner, self._spec, self._config = runner, spec, config
         self._adapters: dict[str, Adapter] = {}
         self._holders: Counter[str] = Counter()
 
     def load(self, folder: Path) -> str:
         if not self._config.enable_lora:
             raise ModelError("Adapters need --enable-lora (enable_lora=True).")
-        adapter = read_adapter(folder, self._decoder.spec, self._config.max_lora_rank, self._decoder.embedding.dtype)
+        adapter = read_adapter(folder, self._spec, self._config.max_lora_rank, self._runner.hidden.dtype)
         self._adapters.setdefault(adapter.key, adapter)
         self.hold(adapter.key)
         return adapter.key
@@ -39,4 +40,4 @@ class AdapterLibrary:
 
     def place(self, placements: dict[int, str]) -> None:
         for slot, key in placements.items():
-            place_adapter(self._decoder, self._adapters[key], slot)
+            self._runner.place_adapter(self._adapters[key], slot)

@@ -11,6 +11,8 @@ from everyflop.core.errors import ModelError
 from everyflop.core.ranks import Place
 from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, LatentSpec, LayerSpec, MixerSpec
 from everyflop.models.products import Product, mlp_products, routed_products, shared_expert_products
+from everyflop.models.quantized.choice import weight_bytes
+from everyflop.models.quantized.formats import Quantization
 from everyflop.models.sharding.cuts import Cut, even_share, head_cut, vocabulary_cut, width_cut
 from everyflop.models.spec import ModelSpec
 
@@ -44,6 +46,20 @@ def share_of(spec: ModelSpec, place: Place, expert_parallel: bool = False) -> Sh
     vocabulary = vocabulary_cut(spec.vocab_size, place.tensor_rank, place.tensor_size)
     cuts = divider.cuts | dict.fromkeys(("model.embed_tokens", "lm_head"), vocabulary)
     return Share(place, replace(spec, layers=divided), layers, cuts)
+
+
+def share_weight_bytes(share: Share, quantization: Quantization | None, element_bytes: int) -> int:
+    """An estimate from below, to refuse early what cannot fit."""
+    spec, place, vocabulary = share.spec, share.place, share.cut("lm_head")
+
+    def as_held(layer: LayerSpec) -> LayerSpec:
+        experts = layer.experts
+        return replace(layer, experts=replace(experts, count=len(experts.held))) if experts and experts.held else layer
+
+    layers = tuple(as_held(spec.layers[index]) for index in share.layers)
+    tables = min(place.is_first_stage + place.is_last_stage, 1 if spec.tied_head else 2)
+    table_bytes = (vocabulary.size if vocabulary else spec.vocab_size) * spec.hidden_size * element_bytes
+    return tables * table_bytes + weight_bytes(replace(spec, layers=layers, vocab_size=0), quantization, element_bytes)
 
 
 def _head_counts(mixer: MixerSpec) -> tuple[int, int]:
