@@ -4,10 +4,16 @@ import pytest
 import torch
 
 from everyflop.core.errors import ModelError
+from everyflop.core.ranks import Place
+from everyflop.kernels.norm import Norm
 from everyflop.models.checkpoint import SafetensorsCheckpoint
 from everyflop.models.config import read_spec
 from everyflop.models.sharding.cuts import Cut, even_share, vocabulary_cut, width_cut
+from everyflop.models.sharding.loader import RankLoader
 from everyflop.models.sharding.reading import read_cut, select
+from everyflop.models.sharding.share import share_of
+from tests.kernels.devices import DEVICE, assert_rows_close
+from tests.models import test_experts
 from tests.models.quantized import stored
 from tests.models.quantized.stored import GPTQ, HIDDEN, LAYER, PLAIN_FORMATS, WIDTH, edit_tensors, save_checkpoint
 from tests.models.quantized.test_formats import LIBRARY_FORMATS
@@ -40,6 +46,23 @@ def test_every_cut_of_a_format_is_that_part_of_the_matrix(tmp_path, name):
             matrix = read(tmp_path, DOWN, cut)
             torch.testing.assert_close(matrix.dequantized(), select(meant["down_proj"], cut, 1).float(), **close)
             assert matrix.weight().rows == HIDDEN
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+@pytest.mark.parametrize(
+    ("name", "stacked"), [("awq", False), ("modelopt nvfp4", False), ("mxfp4", True), ("block fp8", True)]
+)
+def test_the_ranks_shares_of_quantised_experts_add_up(tmp_path, name, stacked, expert_parallel):
+    output, _ = test_experts.save_layer(tmp_path, name, stacked)
+    x, total = test_experts.inputs(), 0
+    for rank in range(4):
+        share = share_of(read_spec(tmp_path), Place(rank, 4, 1), expert_parallel)
+        loader = RankLoader(share, None, SafetensorsCheckpoint(tmp_path, DEVICE), torch.float32, 16)
+        block = loader.experts(LAYER, share.spec.layers[0].experts, Norm(torch.ones(x.shape[1], device=DEVICE), 1e-6))
+        assert block.down.stack.shape == ((1, 64, 128) if expert_parallel else (4, 64, 32))
+        total += test_experts.run(block, x)
+    # FP8 rounds the inputs of both products to three bits.
+    assert_rows_close(total, output(x), 0.1 if "fp8" in name else 2e-5)
 
 
 def test_values_outside_the_cut_are_not_read(tmp_path):

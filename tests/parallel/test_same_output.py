@@ -70,7 +70,8 @@ def test_quantised_model_gives_the_single_process_output(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("phi3", "qwen3_5_text"))]
+    "family",
+    ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("phi3", "qwen3_5_text", "deepseek_v3"))],
 )
 def test_adapters_take_turns_in_one_slot_on_every_rank(tmp_path, family):
     folder = save_tiny_model(tmp_path / "model", family)
@@ -81,7 +82,7 @@ def test_adapters_take_turns_in_one_slot_on_every_rank(tmp_path, family):
     alone = open_llm(folder, device="cpu", enable_lora=True)
     expected = ask(alone)
     assert expected[0][:2] != answers(alone)[0][:2]
-    for division in (sizes(4), sizes(2, 2)):
+    for division in (sizes(4), sizes(2, 2, experts=True)):
         with threaded_llm(folder, enable_lora=True, max_loras=1, **division) as llm:
             assert_same(ask(llm), expected)
             assert_same(ask(llm), expected)
