@@ -124,6 +124,9 @@ class ScriptedEngine:
         if self.listener:
             self.listener.cleared()
 
+    def close(self):
+        pass
+
     def audit(self):
         pass
 

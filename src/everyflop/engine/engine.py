@@ -12,9 +12,11 @@ from everyflop.engine.adapters import AdapterLibrary
 from everyflop.engine.commit import NOT_FINITE, Committer
 from everyflop.engine.offload.offload import Offload
 from everyflop.engine.offload.opening import open_store
+from everyflop.engine.rank_startup import start_ranks
 from everyflop.engine.sampling import Draws, SamplingState
 from everyflop.engine.speculation import Speculator
 from everyflop.engine.startup import start
+from everyflop.runner.ranks.runner import RankRunner
 from everyflop.runner.sampler import PendingResult
 from everyflop.scheduler.memory import CacheListener
 from everyflop.scheduler.scheduler import Limits, Scheduler
@@ -24,11 +26,12 @@ class Engine:
     """Not safe to call from two threads at once."""
 
     def __init__(self, config: EngineConfig) -> None:
-        started = start(config)
+        started = (start if config.tensor_parallel_size == config.pipeline_parallel_size == 1 else start_ranks)(config)
         self.config = config
+        self._world = started.runner.world if isinstance(started.runner, RankRunner) else None
         self.runner, self.info, self.cost, self.ceilings = started.runner, started.info, started.cost, started.ceilings
         self._draft_runner = started.draft_runner
-        self._adapters = AdapterLibrary(self.runner.decoder, config)
+        self._adapters = AdapterLibrary(self.runner, self.cost.spec, config)
         # On a CPU nothing runs while the host plans, so overlap would only delay each token.
         on_gpu = self.runner.device.type == "cuda"
         self._overlap = on_gpu if config.async_scheduling is None else config.async_scheduling
@@ -71,6 +74,11 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return bool(self._scheduler.sequences) or self._in_flight is not None
+
+    @property
+    def failure(self) -> str | None:
+        """Why no step can run any more, if one of several ranks has failed. Any thread may read it."""
+        return self._world.failure if self._world else None
 
     def listen(self, listener: CacheListener) -> None:
         """Tell `listener` of each change to the prefix cache. Call it before the first request."""
@@ -175,10 +183,12 @@ class Engine:
         self._scheduler.forget_prefixes()
 
     def close(self) -> None:
-        """Write the prefix cache to `kv_offload_dir`, and stop offloading. Collection and a clean exit do the same."""
+        """Write the prefix cache to `kv_offload_dir`, and end the other ranks. Collection and a clean exit do too."""
         if self._offload:
             self._offload = None
             self._close_offload()
+        if self._world:
+            self._world.close()
 
     def audit(self) -> None:
         """Raise unless every page, slot and piece of request state is accounted for."""

@@ -173,6 +173,8 @@ class ExpertSpec:
     shared_gated: bool = False
     # The experts that this rank loads, if not all.
     held: range | None = None
+    # The width in the checkpoint, where `width` is only this rank's slice of it.
+    whole_width: int | None = None
 
 
 @dataclass(frozen=True)

@@ -43,10 +43,11 @@ class StackedCheckpoint(Checkpoint):
         if member[2] not in _HALVES or part.ndim == 0 or len(part) == 1:
             return part
         # A scale that covers a block of rows must not straddle gate and up.
-        block, rest = divmod(2 * spec.width, len(part) or 1)
+        width = spec.whole_width or spec.width
+        block, rest = divmod(2 * width, len(part) or 1)
         if len(part) % 2 or rest or block.bit_count() != 1 or (interleaved and block > 1):
             raise ModelError(
-                f"{source} has shape {list(stack.shape)}, which does not part into gate and up of {spec.width:,} rows."
+                f"{source} has shape {list(stack.shape)}, which does not part into gate and up of {width:,} rows."
             )
         return part[_HALVES[member[2]] :: 2] if interleaved else part.chunk(2)[_HALVES[member[2]]]
 

@@ -10,6 +10,7 @@ from everyflop.core.step import SamplePlan, StepPlan
 from everyflop.kernels.kv_cache import KVCache, StateCache
 from everyflop.kernels.launch import kernel_chip
 from everyflop.kernels.paged_attention import tile_planner
+from everyflop.models.adapters import Adapter, place_adapter
 from everyflop.models.decoder import Decoder
 from everyflop.models.layer_specs import DeltaSpec
 from everyflop.runner.buckets import Bucket, LayerView, StepShape, bucket_sizes
@@ -70,6 +71,9 @@ class Runner:
     def sample(self, plan: SamplePlan) -> PendingResult:
         """Sample from the last forward pass. It is a separate call so that only sampling waits for a grammar's mask."""
         return sample_step(self.decoder, self.hidden, self.last_tokens, plan)
+
+    def place_adapter(self, adapter: Adapter, slot: int) -> None:
+        place_adapter(self.decoder, adapter, slot)
 
     def residual(self, bucket: Bucket) -> Tensor:
         return self.hidden[: bucket.size]

@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from everyflop.core.errors import EveryflopError, RequestError
+from everyflop.core.ranks import RankError
 from everyflop.core.request import StepOutput
 from everyflop.server.cache_recorder import CacheRecorder
 from everyflop.server.channel import Parent
@@ -40,18 +41,28 @@ class Heart(threading.Thread):
         super().__init__(daemon=True)
         self.beats_left = float("inf")
         self.clean_up_s = HEARTBEAT_S * _HEARTBEATS_TO_CLEAN_UP
+        self.engine: Any = None
         self._parent = parent
+        self._failing = threading.Lock()
 
     def run(self) -> None:
         server = os.getppid()
         with suppress(ConnectionError):
             while os.getppid() == server:
                 time.sleep(HEARTBEAT_S)
+                if failure := getattr(self.engine, "failure", None):
+                    self.fail(failure)
                 self.beats_left -= 1
                 if self.beats_left > 0:
                     self._parent.send(None)
         time.sleep(self.clean_up_s)
         os._exit(1)
+
+    def fail(self, cause: str) -> None:
+        """A rank is gone. The main thread may be idle, stuck in a collective, or about to say the same."""
+        with self._failing:
+            print(cause, file=sys.stderr, flush=True)
+            os._exit(1)
 
 
 def _load_adapter(engine: Any, path: str) -> AdapterLoaded:
@@ -111,11 +122,12 @@ def _run(parent: Parent) -> None:
     if recorder:
         engine.listen(recorder)
     heart.clean_up_s += launch.config.flush_s
+    heart.engine = engine
     # A full collection over torch's objects would stall every stream.
     gc.freeze()
     awake_s = _AWAKE_S if should_poll(launch.polling, engine.info) else 0
     beats_per_step = _step_timeout_s(launch) / HEARTBEAT_S
-    with suppress(ConnectionError):
+    try:
         parent.send(engine.info)
         parent.send(Report(StepOutput(), engine.stats(), {}))
         while True:
@@ -126,9 +138,11 @@ def _run(parent: Parent) -> None:
             heart.beats_left = beats_per_step
             output = engine.step() if engine.has_work else StepOutput()
             parent.send(Report(output, engine.stats(), refused, recorder.take() if recorder else ()))
-    engine.audit()
-    if launch.config.flush_s:
-        engine.close()
+    except ConnectionError:
+        engine.audit()
+    except RankError as error:
+        heart.fail(str(error))
+    engine.close()
 
 
 if __name__ == "__main__":

@@ -7,12 +7,14 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from everyflop.core.ranks import LEADER, launched_rank
 from everyflop.server.adapters import Adapters
 from everyflop.server.app import build_app
 from everyflop.server.engine_client import EngineClient
@@ -36,7 +38,17 @@ _KEEP_ALIVE_S = 75
 
 def serve(settings: ServerSettings) -> None:
     """Return after SIGTERM or SIGINT, with no process left."""
-    (serve_fleet if settings.data_parallel_size > 1 else serve_alone)(settings)
+    if settings.data_parallel_size > 1:
+        return serve_fleet(settings)
+    engine = settings.engine
+    rank = launched_rank(engine.tensor_parallel_size * engine.pipeline_parallel_size)
+    if rank not in (None, LEADER):
+        # Imported here: the process that serves never imports torch.
+        from everyflop.engine.rank_startup import follow_launched
+
+        follow_launched(engine, rank)
+    # A new engine would wait for ranks that only the launcher can start.
+    serve_alone(settings if rank is None else replace(settings, max_restarts=0))
 
 
 def serve_alone(settings: ServerSettings, report: Callable[[bool], None] | None = None) -> None:

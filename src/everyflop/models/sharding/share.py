@@ -166,7 +166,7 @@ class _Divider:
         if spec.shared_width:
             spec = replace(spec, shared_width=self._mlp(*shared_expert_products(spec, hidden, layer)))
         if not self._expert_parallel:
-            return replace(spec, width=self._mlp(*routed_products(spec, hidden, layer)))
+            return replace(spec, width=self._mlp(*routed_products(spec, hidden, layer)), whole_width=spec.width)
         if spec.count < self._size:
             raise ModelError(f"{self._size} ranks cannot share {spec.count} experts. Drop --enable-expert-parallel.")
         return replace(spec, held=even_share(spec.count, self._rank, self._size))

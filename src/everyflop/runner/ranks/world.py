@@ -144,6 +144,8 @@ class World:
     def check(self) -> None:
         if self.failure is not None:
             raise RankError(self.failure)
+        if self._closed.is_set():
+            raise RankError("The engine has been closed.")
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -153,7 +155,7 @@ class World:
             yield
         except LinkError as error:
             self.fail()
-            raise RankError(self.failure) from error
+            raise RankError(self.failure or str(error)) from error
         except BaseException as error:
             cause = str(error) if isinstance(error, EveryflopError) else f"{type(error).__name__}: {error}"
             self.fail(f"Rank {self.place.rank} failed: {cause.strip().partition(chr(10))[0]}")
@@ -162,7 +164,7 @@ class World:
     def fail(self, cause: str | None = None) -> None:
         """End the replica. Without a `cause` of its own, this rank looks for another's."""
         with self._failing:
-            if self.failure is not None:
+            if self.failure is not None or self._closed.is_set():
                 return
             if cause is not None:
                 with suppress(RuntimeError):
@@ -177,10 +179,9 @@ class World:
             return
         self._closed.set()
         with self._failing:
-            healthy, self.failure = self.failure is None, self.failure or "The engine has been closed."
             if self._followers:
                 self._followers.end()
-            elif self.leads and healthy:
+            elif self.leads and self.failure is None:
                 with suppress(LinkError):
                     messages.send(self._control, range(1, self.place.size), None)
             for callback in self.on_close:
