@@ -19,21 +19,6 @@ pytestmark = pytest.mark.gpu
 SMALL = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "num_gpu_blocks_override": 64}
 
 
-@pytest.mark.parametrize("division", [sizes(2), sizes(1, 2)], ids=["tensor", "pipeline"])
-def test_two_ranks_on_one_card_match_one_rank(tiny, monkeypatch, division):
-    expected = answers(open_llm(tiny, **SMALL))
-    monkeypatch.setenv("EVERYFLOP_COLLECTIVES", "gloo")
-    llm = open_llm(tiny, **SMALL, **division)
-    assert llm.engine.runner.device.type == "cuda"
-    assert_same(answers(llm), expected)
-    llm.engine.close()
-
-
-def test_more_ranks_than_cards_are_refused(tiny):
-    with pytest.raises(InputError, match="GPUs on this machine"):
-        open_llm(tiny, **sizes(1, torch.cuda.device_count() + 1))
-
-
 def test_nccl_collectives_are_captured_in_the_graphs(tiny, monkeypatch):
     expected = answers(open_llm(tiny, **SMALL))
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
@@ -64,3 +49,18 @@ def test_nccl_collectives_are_captured_in_the_graphs(tiny, monkeypatch):
     for bucket in buckets:
         bucket.graphs.clear()
     group.abort()
+
+
+@pytest.mark.parametrize("division", [sizes(2), sizes(1, 2)], ids=["tensor", "pipeline"])
+def test_two_ranks_on_one_card_match_one_rank(tiny, monkeypatch, division):
+    expected = answers(open_llm(tiny, **SMALL))
+    monkeypatch.setenv("EVERYFLOP_COLLECTIVES", "gloo")
+    llm = open_llm(tiny, **SMALL, **division)
+    assert llm.engine.runner.device.type == "cuda"
+    assert_same(answers(llm), expected)
+    llm.engine.close()
+
+
+def test_more_ranks_than_cards_are_refused(tiny):
+    with pytest.raises(InputError, match="GPUs on this machine"):
+        open_llm(tiny, **sizes(1, torch.cuda.device_count() + 1))
