@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import os
 import shutil
 import signal
 import socket
@@ -13,13 +14,14 @@ from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import yaml
 from aiohttp import web
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import InputError
 from everyflop.server.fleet import devices
 from everyflop.server.fleet.router import Router, RouterPorts
-from everyflop.server.fleet.supervisor import keep_aligned
+from everyflop.server.fleet.supervisor import bind_metrics, keep_aligned
 from everyflop.server.routes import ROUTES
 from everyflop.server.settings import ServerSettings
 from everyflop.server.startup import bind
@@ -142,6 +144,25 @@ def test_a_client_that_leaves_the_router_frees_its_sequence(fleet, path, stream)
     wait_for(lambda: fleet.front.metric("vllm:num_requests_running") == 1, "the request to run")
     connection.close()
     fleet.front.wait_until_idle()
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_kubernetes_probes_pass_with_the_key_and_only_with_it(fleet):
+    documents = {one["kind"]: one for one in yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())}
+    (container,) = documents["Deployment"]["spec"]["template"]["spec"]["containers"]
+    for probe in ("readinessProbe", "livenessProbe"):
+        *shell, line = container[probe]["exec"]["command"]
+        assert "http://127.0.0.1:8000/" in line
+        command = [*shell, line.replace("http://127.0.0.1:8000", fleet.front.url)]
+        for key in ("s3cret", "wrong"):
+            result = subprocess.run(command, env=os.environ | {"EVERYFLOP_API_KEY": key}, timeout=PATIENCE_S)
+            assert (result.returncode == 0) == (key == "s3cret")
+
+
+def test_the_routers_metrics_leave_loopback_only_when_their_port_is_given():
+    # Neither socket listens.
+    with bind_metrics("0.0.0.0", None) as unasked, bind_metrics("0.0.0.0", 0) as asked:
+        assert (unasked.getsockname()[0], asked.getsockname()[0]) == ("127.0.0.1", "0.0.0.0")
 
 
 def test_pages_of_other_origins_may_not_read_answers(fleet):

@@ -51,7 +51,7 @@ def serve_fleet(settings: ServerSettings) -> None:
     allow_many_connections()
     with ExitStack() as held:
         main = held.enter_context(bind_main_port(settings))
-        metrics = held.enter_context(_bind_metrics(main.getsockname()[0], settings.router_metrics_port))
+        metrics = held.enter_context(bind_metrics(main.getsockname()[0], settings.router_metrics_port))
         key_check, nowhere, *replica_ports = (held.enter_context(bind(LOOPBACK)) for _ in range(2 + len(environments)))
         # Events spell out prompts, so their sockets lie in a folder that only this user can enter. A socket's path
         # holds 107 bytes.
@@ -82,7 +82,7 @@ def _check(settings: ServerSettings) -> None:
         )
 
 
-def _bind_metrics(address: str, port: int | None) -> socket.socket:
+def bind_metrics(address: str, port: int | None) -> socket.socket:
     """They need no key, so they leave the machine only when a port is asked for."""
     return bind(address if port is not None or ipaddress.ip_address(address).is_loopback else LOOPBACK, port or 0)
 
