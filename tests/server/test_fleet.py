@@ -110,6 +110,18 @@ def test_the_official_clients_stream_through_the_router(fleet):
         assert stream.get_final_text() == "Hello"
 
 
+def test_tool_calls_arrive_whole_or_the_request_is_refused(fleet):
+    def chat(server, arguments):
+        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "4"}]
+        return server.call("/v1/chat/completions", {"messages": HELLO + turns, "return_token_ids": True})
+
+    routed, direct = (chat(server, '{"a": 1}')[1]["prompt_token_ids"] for server in (fleet.front, fleet.replicas[0]))
+    assert routed == direct
+    status, refusal = chat(fleet.front, {"a": 1})
+    assert (status, refusal["error"]["param"]) == (400, "messages[1].tool_calls")
+
+
 def test_metrics_and_a_cache_reset_cover_every_replica(fleet):
     before = [fleet.front.metric("vllm:prompt_tokens_total", engine=engine) for engine in "01"]
     fleet.replicas[1].ok("/v1/completions", {"prompt": [5, 6, 7]})

@@ -34,11 +34,10 @@ _encode = msgspec.msgpack.Encoder().encode
 class KVEventPublisher:
     """`host` is the address that a `*` in an endpoint stands for."""
 
-    def __init__(self, config: KVEventsConfig, host: str, model: ServedModel, marks_adapters: bool = False) -> None:
+    def __init__(self, config: KVEventsConfig, host: str, model: ServedModel) -> None:
         self._config = config
         self._host = host
         self._model = model
-        self._marks_adapters = marks_adapters
         self._topic = config.topic.encode()
         self._sequence = 0
         self._kept: deque[tuple[int, bytes]] = deque()
@@ -111,7 +110,7 @@ class KVEventPublisher:
 
     def _stored(self, event: PagesStored) -> dict[str, Any]:
         token_ids, name = event.token_ids.tolist(), None
-        if event.adapter is not None and not self._marks_adapters:
+        if event.adapter is not None and not self._model.in_fleet:
             # An adapter that is unloaded while its requests finish has only its key left.
             names = (name for name, adapter in self._model.adapters.items() if adapter.key == event.adapter)
             name = next(names, event.adapter)

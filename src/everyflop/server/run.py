@@ -102,12 +102,11 @@ class _Server:
             await self._engine.stop()
 
     def _open_publisher(self) -> "KVEventPublisher | None":
-        config, in_fleet = self._settings.kv_events, self._settings.replica is not None
-        if config is None:
+        if (config := self._settings.kv_events) is None:
             return None
         from everyflop.server.kv_events import KVEventPublisher
 
-        publisher = KVEventPublisher(config, self._listener.getsockname()[0], self._model, marks_adapters=in_fleet)
+        publisher = KVEventPublisher(config, self._listener.getsockname()[0], self._model)
         publisher.publish([CacheCleared()])
         self._engine.on_cache_events = publisher.publish
         return publisher

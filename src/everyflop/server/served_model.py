@@ -61,6 +61,7 @@ class ServedModel:
 
     def __init__(self, settings: ServerSettings) -> None:
         self.names = settings.model_names
+        self.in_fleet = settings.replica is not None
         self.adapters: dict[str, ServedAdapter] = {}
         folder = resolve_model(settings.engine.model, settings.engine.revision, weights=False)
         self.tokenizer = _load_tokenizer(settings, folder)

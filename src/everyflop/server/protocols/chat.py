@@ -1,6 +1,7 @@
 """POST /v1/chat/completions."""
 
 from collections import Counter
+from itertools import pairwise
 from typing import Any, Literal
 
 import msgspec
@@ -86,6 +87,18 @@ def _conversation(body: ChatRequest) -> Conversation:
     )
 
 
+def _check_calls_survived(messages: list[ChatMessage]) -> None:
+    """vllm-router drops the tool calls that it cannot read, and says nothing."""
+    for index, (message, following) in enumerate(pairwise(messages)):
+        if (message.role, following.role) == ("assistant", "tool") and not message.tool_calls:
+            field = f"messages[{index}].tool_calls"
+            raise RequestError(
+                f"A tool's result follows, but {field} did not arrive. Behind the router, each call needs an id, "
+                "a type, and its arguments as a JSON string.",
+                field,
+            )
+
+
 class Chat(ChoicesExchange):
     body_type = ChatRequest
     id_prefix = "chatcmpl-"
@@ -95,6 +108,8 @@ class Chat(ChoicesExchange):
     def __init__(self, model: ServedModel, body: ChatRequest) -> None:
         super().__init__(model, body)
         body.refuse_unsupported("chat_template", "functions", "audio")
+        if model.in_fleet:
+            _check_calls_survived(body.messages)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens

@@ -19,7 +19,7 @@ def render_handler(exchange_type: type[Exchange], as_list: bool) -> Handler:
         def render(body: Any) -> web.Response:
             exchange = exchange_type.checked(service.model, body)
             prompts, adapter = exchange.job.prompts, service.model.adapters.get(exchange.model_name)
-            if adapter and service.settings.replica:
+            if adapter and service.model.in_fleet:
                 prompts = [mark_adapter(prompt, adapter.key) for prompt in prompts]
             rendered = [{"token_ids": prompt} for prompt in prompts]
             return json_response(rendered if as_list else rendered[0])
