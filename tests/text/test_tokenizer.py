@@ -1,13 +1,18 @@
+import json
 import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 
 from everyflop.core.config import DEFAULT_MODEL
 from everyflop.core.errors import InputError, ModelError, RequestError
+from everyflop.core.sampling import StructuredOutputsParams
 from everyflop.models.hub import resolve_model
+from everyflop.text.grammar import GrammarMasks, compile_grammar
 from everyflop.text.tokenizer import Tokenizer
+from tests.tiny import save_tiny_tokenizer
 
 TEXT = "  the hello, 世界 😀!\n\tGrüße <tool_call> "
 CHAT = [{"role": "system", "content": 'Be <brief> & "kind".'}, {"role": "user", "content": TEXT}]
@@ -110,6 +115,49 @@ def test_missing_and_broken_files_are_named(byte_level_folder, tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"version":')
     with pytest.raises(ModelError, match="not a tokenizer"):
         Tokenizer.from_folder(tmp_path)
+
+
+PARTS_TEMPLATES = [
+    "{% for m in messages %}{{ m.role }}:{% for part in m.content %}{{ part.text }}{% endfor %};{% endfor %}",
+    "{% for m in messages %}{{ m.role + ':' + m.content[0].text + ';' }}{% endfor %}",
+    "{% for m in messages %}{{ m.role }}:{{ m.content if m.content is string else 'parts' }};{% endfor %}",
+    "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}",
+]
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+@pytest.mark.parametrize("template", PARTS_TEMPLATES)
+def test_a_processors_template_is_found_and_gets_content_in_the_shape_it_reads(tmp_path, template, file):
+    (save_tiny_tokenizer(tmp_path) / "chat_template.jinja").unlink()
+    (tmp_path / file).write_text(json.dumps({"chat_template": template}))
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": [{"type": "text", "text": "b"}]}]
+    tokenizer = Tokenizer.from_folder(tmp_path)
+    assert tokenizer.render_chat(messages) == "user:a;assistant:b;"
+    assert tokenizer.render_chat(messages, continue_final_message=True) == "user:a;assistant:b"
+
+
+@pytest.mark.slow
+def test_a_gemma_tokenizer_saved_by_transformers_encodes_decodes_and_constrains_alike(tmp_path):
+    from transformers import AddedToken, AutoTokenizer, GemmaTokenizer
+
+    merges = [("▁", "▁"), ("▁", "a"), ("b", "c")]
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc\n"]
+    vocabulary = {piece: index for index, piece in enumerate([*pieces, *map("".join, merges)])}
+    extra = {"boi_token": "<start_of_image>", "eot_token": "<end_of_turn>"}
+    saved = GemmaTokenizer(vocabulary, merges, add_bos_token=True, extra_special_tokens=extra)
+    saved.add_tokens([AddedToken(run, normalized=False) for run in ("▁▁", "\n")])
+    saved.chat_template = "{{ bos_token }}{% for m in messages %}{{ boi_token + m.content }}<end_of_turn>{% endfor %}"
+    saved.save_pretrained(tmp_path)
+    ours, theirs = Tokenizer.from_folder(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in (" a  bc\n世<end_of_turn> a", "abc   ", ""):
+        assert ours.encode(text) == theirs.encode(text)
+        assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text), skip_special_tokens=True)
+    assert ours.render_chat(CHAT) == theirs.apply_chat_template(CHAT, tokenize=False)
+    assert ours.end_token_ids == set(theirs.convert_tokens_to_ids(["<eos>", "<end_of_turn>"]))
+    masks = GrammarMasks(tmp_path, len(ours), [1])
+    masks.start(0, compile_grammar(StructuredOutputsParams(regex="[ \n]{2}")))
+    allowed = np.flatnonzero(np.unpackbits(masks.fill([0]).view(np.uint8), bitorder="little"))
+    assert {ours.token_text(int(id_)) for id_ in allowed} == {" ", "  ", "\n"}
 
 
 def test_it_encodes_the_same_in_a_spawned_process(tiny):

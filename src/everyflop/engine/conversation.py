@@ -2,10 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from everyflop.core.outputs import CompletionOutput
 from everyflop.core.sampling import SamplingParams
-from everyflop.engine.llm import LLM
+from everyflop.engine.llm import LLM, Prompt
+from everyflop.text import chat_format
+from everyflop.text.formats import reasoning_is_in_special_tokens
+from everyflop.text.tool_parser import Piece
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +32,34 @@ class Conversation:
             turns = turns[2:]
         if len(turns) <= len(self._turns):
             log.warning("The context is full, so the oldest turns are left out.")
-        answer = self._llm.stream({"prompt_token_ids": token_ids}, self._params, on_text)
+        prompt = {"prompt_token_ids": token_ids}
+        if reasoning_is_in_special_tokens(self._llm.get_tokenizer().chat_template or ""):
+            answer = self._parsed_answer(prompt, on_text)
+        else:
+            answer = self._llm.stream(prompt, self._params, on_text)
         self._turns = [*turns, {"role": "assistant", "content": answer.text}]
         return answer
+
+    def _parsed_answer(self, prompt: Prompt, on_text: Callable[[str], object]) -> CompletionOutput:
+        """Reasoning is shown between the usual tags, and only the text after it is kept."""
+        new_parser = (
+            chat_format.ChatFormat(self._llm.get_tokenizer())
+            .reading(chat_format.Conversation(messages=[]), "", None)
+            .new_parser
+        )
+        assert new_parser is not None
+        parser, said, thinking = new_parser(), [], False
+
+        def show(pieces: list[Piece]) -> None:
+            nonlocal thinking
+            for kind, text in pieces:
+                if thinking != (kind == "reasoning"):
+                    thinking = not thinking
+                    on_text("<think>\n" if thinking else "\n</think>\n\n")
+                on_text(text)
+                said.append("" if thinking else text)
+
+        params = replace(self._params, skip_special_tokens=False)
+        answer = self._llm.stream(prompt, params, lambda text: show(parser.push(text)))
+        show(parser.finish())
+        return replace(answer, text="".join(said))

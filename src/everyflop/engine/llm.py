@@ -18,6 +18,7 @@ from everyflop.engine.engine import Engine
 from everyflop.engine.generation import Generation, Job
 from everyflop.models.hub import resolve_model
 from everyflop.support.progress import progress_bar
+from everyflop.text.formats import reasoning_is_in_special_tokens
 from everyflop.text.grammar import compile_grammar
 from everyflop.text.tokenizer import Tokenizer
 
@@ -104,6 +105,8 @@ class LLM:
         )
         options = tools, add_generation_prompt, continue_final_message
         prompts = [chat_prompt(tokenizer, each, *options, **(chat_template_kwargs or {})) for each in conversations]
+        if reasoning_is_in_special_tokens(tokenizer.chat_template or ""):
+            sampling_params = _with_special_tokens(sampling_params or SamplingParams())
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def reset_prefix_cache(self) -> None:
@@ -171,6 +174,12 @@ def chat_prompt(tokenizer: Tokenizer, messages: Any, *options: Any, **template_k
     text = tokenizer.render_chat(messages, *options, **template_kwargs)
     # The template has already written any special tokens.
     return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
+
+
+def _with_special_tokens(params: Any) -> Any:
+    if isinstance(params, list | tuple):
+        return list(map(_with_special_tokens, params))
+    return replace(params, skip_special_tokens=False) if isinstance(params, SamplingParams) else params
 
 
 def _plain_integers(token_ids: Any) -> list[int]:

@@ -130,5 +130,5 @@ class Startup:
 
 def _end_tokens(spec: ModelSpec, folder: Path) -> tuple[int, ...]:
     """Many chat models name their end-of-turn token only in the tokenizer's files."""
-    own = Tokenizer.from_folder(folder).eos_token_id if (folder / "tokenizer.json").exists() else None
-    return tuple(sorted({*spec.eos_token_ids, *([own] if own is not None and own < spec.vocab_size else [])}))
+    own = Tokenizer.from_folder(folder).end_token_ids if (folder / "tokenizer.json").exists() else ()
+    return tuple(sorted({*spec.eos_token_ids, *(token for token in own if token < spec.vocab_size)}))

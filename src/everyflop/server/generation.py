@@ -9,7 +9,7 @@ from everyflop.core.errors import RequestError
 from everyflop.core.request import Request, RequestStart, StepOutput, TokenLogprobs
 from everyflop.server.errors import ApiError
 from everyflop.server.metrics import Metrics
-from everyflop.text.answer_parser import AnswerParser
+from everyflop.text.answer_parser import Parser
 from everyflop.text.detokenizer import Detokenizer
 from everyflop.text.tool_parser import Piece, merge_pieces
 
@@ -33,7 +33,7 @@ class Choice:
     """One sequence. Without a detokenizer it has no text, and without a parser all its text is plain."""
 
     def __init__(
-        self, generation: "Generation", request: Request, detokenizer: Detokenizer | None, parser: AnswerParser | None
+        self, generation: "Generation", request: Request, detokenizer: Detokenizer | None, parser: Parser | None
     ) -> None:
         self.generation = generation
         self.index = len(generation.choices)
@@ -80,7 +80,7 @@ class Choice:
         generation.publish(Update(self, pieces, token_ids, logprobs and logprobs[: len(token_ids)], first, last))
         return last
 
-    def _parse(self, parser: AnswerParser, text: str, token_count: int, last: bool) -> list[Piece]:
+    def _parse(self, parser: Parser, text: str, token_count: int, last: bool) -> list[Piece]:
         was_reasoning = parser.in_reasoning
         pieces = parser.push(text)
         if was_reasoning or parser.in_reasoning:

@@ -1,7 +1,7 @@
 """The text side of the served model: from prompts and conversations to what the engine needs. Safe on any thread."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +12,14 @@ from everyflop.models.hub import resolve_model
 from everyflop.server.errors import ApiError
 from everyflop.server.settings import ServerSettings
 from everyflop.support.files import read_json
-from everyflop.text import formats
-from everyflop.text.answer_grammar import answer_grammar
-from everyflop.text.answer_parser import AnswerParser
-from everyflop.text.chat_template import Message
+from everyflop.text.answer_parser import Parser
+from everyflop.text.chat_format import ChatFormat, Conversation
+from everyflop.text.formats import ToolFormat
 from everyflop.text.tokenizer import Tokenizer
-from everyflop.text.tool_parser import ToolCallParser
-from everyflop.text.tools import Tools, fit_to_template
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _RESERVED_VARIABLES = {"self", "messages", "tools", "add_generation_prompt", "continue_final_message"}
 _SAMPLE_CHARACTERS = 256 * 1024
-
-
-@dataclass(slots=True, kw_only=True)
-class Conversation:
-    messages: list[Message]
-    tools: Tools = field(default_factory=Tools)
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    template_variables: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -43,7 +30,7 @@ class Job:
     params: SamplingParams
     cache_salt: str | None = None
     grammar: str | None = None
-    new_parser: Callable[[], AnswerParser] | None = None
+    new_parser: Callable[[], Parser] | None = None
     marker_ids: tuple[int, ...] = ()
 
 
@@ -69,13 +56,18 @@ class ServedModel:
         self._template_variables = settings.template_variables
         if reserved := _RESERVED_VARIABLES.intersection(settings.template_variables):
             raise InputError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
-        self._template = "\n".join(self.tokenizer.chat_templates.values()) if self.tokenizer else ""
-        self.tool_format = formats.detect_tool_format(self._template)
-        self.reasoning_format = formats.detect_reasoning_format(self._template)
-        if settings.tool_call_parser is not None:
-            self.tool_format = _choose("--tool-call-parser", settings.tool_call_parser, formats.TOOL_FORMATS)
-        if settings.reasoning_parser is not None:
-            self.reasoning_format = _choose("--reasoning-parser", settings.reasoning_parser, formats.REASONING_FORMATS)
+        parsers = settings.tool_call_parser, settings.reasoning_parser
+        self._chat_format = None if self.tokenizer is None else ChatFormat(self.tokenizer, *parsers)
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        if self._chat_format is None:
+            raise _no_tokenizer("messages")
+        return self._chat_format
+
+    @property
+    def tool_format(self) -> ToolFormat:
+        return self.chat_format.tool_format
 
     def resolve_name(self, asked: str | None) -> str:
         if asked and asked not in self.names and asked not in self.adapters:
@@ -86,7 +78,7 @@ class ServedModel:
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise RequestError("This model has no tokenizer. Send token ids, or serve it with --tokenizer.", field)
+            raise _no_tokenizer(field)
         return self.tokenizer
 
     def encode(self, text: str, add_special_tokens: bool, must_fit: bool = True) -> list[int]:
@@ -107,13 +99,7 @@ class ServedModel:
     def render(self, conversation: Conversation) -> str:
         if reserved := _RESERVED_VARIABLES.intersection(conversation.template_variables):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
-        return self.need_tokenizer("messages").render_chat(
-            fit_to_template(conversation.messages, conversation.tools, self._template, self.tool_format),
-            conversation.tools.definitions,
-            conversation.add_generation_prompt,
-            conversation.continue_final_message,
-            **self._template_variables | conversation.template_variables,
-        )
+        return self.chat_format.render(conversation, self._template_variables)
 
     def encode_chat(self, conversation: Conversation) -> list[int]:
         return self.encode(self.render(conversation), conversation.add_special_tokens, must_fit=False)
@@ -121,27 +107,11 @@ class ServedModel:
     def chat_job(
         self, conversation: Conversation, params: SamplingParams, cache_salt: str | None, keep_last: int | None = None
     ) -> Job:
-        tokenizer, tools, reasoning = self.need_tokenizer("messages"), conversation.tools, self.reasoning_format
         text = self.render(conversation)
         prompt = self.encode(text, conversation.add_special_tokens, must_fit=keep_last is None)
-        reasoning_open = reasoning is not None and text.rstrip().endswith(reasoning.opening)
-        if reasoning and not reasoning_open:
-            already_answering = conversation.continue_final_message or text.rstrip().endswith(reasoning.closing)
-            reasoning = None if already_answering else reasoning
-        job = Job([self.truncate(prompt, keep_last)], params, cache_salt)
-        constraint = params.structured_outputs
-        job.grammar = answer_grammar(tokenizer, constraint, tools, self.tool_format, reasoning, reasoning_open)
-        if reasoning or tools.callable:
-            names = tools.schemas.keys()
-            job.new_parser = lambda: AnswerParser(
-                reasoning,
-                reasoning_open,
-                ToolCallParser(self.tool_format, names, tools.parallel) if tools.callable else None,
-            )
-            markers = [*(self.tool_format.markers if tools.callable else ())]
-            markers += (reasoning.opening, reasoning.closing) if reasoning else ()
-            job.marker_ids = tuple(tokenizer.added_tokens[one] for one in markers if one in tokenizer.added_tokens)
-        return job
+        reading = self.chat_format.reading(conversation, text, params.structured_outputs)
+        prompts = [self.truncate(prompt, keep_last)]
+        return Job(prompts, params, cache_salt, reading.grammar, reading.new_parser, reading.marker_ids)
 
     def truncate(self, prompt: list[int], keep_last: int | None) -> list[int]:
         """-1 keeps as much as leaves room for one token of answer."""
@@ -150,6 +120,10 @@ class ServedModel:
         if keep_last < 1 and keep_last != -1:
             raise RequestError("truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens")
         return prompt[-(self.info.max_model_len - 1 if keep_last == -1 else keep_last) :]
+
+
+def _no_tokenizer(field: str) -> RequestError:
+    return RequestError("This model has no tokenizer. Send token ids, or serve it with --tokenizer.", field)
 
 
 def _load_tokenizer(settings: ServerSettings, folder: Path) -> Tokenizer | None:
@@ -175,9 +149,3 @@ def _sampling_defaults(settings: ServerSettings, folder: Path) -> dict[str, Any]
     except RequestError as error:
         raise InputError(f"{error} Correct it in {path} or with --override-generation-config.") from error
     return defaults
-
-
-def _choose(flag: str, name: str, known: dict[str, Any]) -> Any:
-    if name not in known:
-        raise InputError(f"{flag} must be one of {', '.join(known)}, not {name!r}. Leave it out to have it chosen.")
-    return known[name]

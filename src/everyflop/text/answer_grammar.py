@@ -1,12 +1,15 @@
 """One grammar for a whole chat answer: free reasoning, then constrained text or calls in the model's own format."""
 
 import json
-import re
-from typing import Any
 
 from everyflop.core.sampling import StructuredOutputsParams
-from everyflop.text.formats import HERMES, LLAMA3, ReasoningFormat, ToolFormat
-from everyflop.text.grammar import json_schema, serialise
+from everyflop.text import formats
+from everyflop.text.argument_grammars import gemma_arguments, xml_arguments
+from everyflop.text.argument_schemas import Schema
+from everyflop.text.formats import ReasoningFormat, ToolFormat
+from everyflop.text.grammar import serialise
+from everyflop.text.harmony import NAMESPACE
+from everyflop.text.lark import Lark, literal
 from everyflop.text.tokenizer import Tokenizer
 from everyflop.text.tools import Tools
 
@@ -19,59 +22,77 @@ def answer_grammar(
     reasoning: ReasoningFormat | None,
     reasoning_open: bool,
 ) -> str | None:
-    """None if the answer is free. The grammar is not yet checked."""
+    """None if the answer is free. The grammar is not yet checked.
+
+    `reasoning` is None where the model is past reasoning: in Harmony, where the prompt has opened the final message.
+    """
     if constraint is None and tools.mode != "required":
         return None
     if constraint is not None and not tools.callable and reasoning is None:
         return serialise(constraint)
-    parts: list[dict[str, Any]] = []
-    answers, rules = [], []
+    lark, text, calls = Lark(tokenizer), "", ""
     if constraint is not None and tools.mode != "required":
-        parts.append(json.loads(serialise(constraint))["grammars"][0] | {"name": "constrained"})
-        answers.append("@constrained")
+        text = lark.part(json.loads(serialise(constraint))["grammars"][0])
     if tools.callable:
         schemas = {name: schema for name, schema in tools.schemas.items() if tools.only in (None, name)}
-        parts += [{"name": f"tool{i}", "json_schema": json_schema(schema)} for i, schema in enumerate(schemas.values())]
-        rules += _call_rules(tokenizer, list(schemas), tool_format, many=tools.parallel and tools.only is None)
-        answers.append("calls")
-    thought = ""
-    if reasoning is not None:
-        rules += _reasoning_rules(tokenizer, reasoning)
-        thought = "thought" if reasoning_open else f"({_marker(tokenizer, reasoning.opening)} thought)?"
-    lark = "\n".join([f"start: {thought} ({' | '.join(answers)})", *rules])
-    return json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
+        call = lark.rule(" | ".join(_call(lark, tool_format, *tool) for tool in schemas.items()))
+        calls = _calls(lark, tool_format, call, many=tools.parallel and tools.only is None)
+    if tool_format is formats.HARMONY:
+        return lark.serialise(_harmony_answer(lark, text, calls, answering=reasoning is None))
+    thought = "" if reasoning is None else _thought(lark, reasoning, reasoning_open)
+    return lark.serialise(f"{thought} ({' | '.join(filter(None, (text, calls)))})")
 
 
-def _marker(tokenizer: Tokenizer, text: str) -> str:
-    return f"<[{tokenizer.added_tokens[text]}]>" if text in tokenizer.added_tokens else json.dumps(text)
+def _thought(lark: Lark, reasoning: ReasoningFormat, already_open: bool) -> str:
+    rest = rf"{lark.text_up_to(reasoning.closing)} /\n{{1,2}}/?"
+    label = literal(reasoning.label) if reasoning.label else ""
+    return rest if already_open else f"({lark.marker(reasoning.opening)} {label} {rest})?"
 
 
-def _reasoning_rules(tokenizer: Tokenizer, reasoning: ReasoningFormat) -> list[str]:
-    gap = r"/\n{1,2}/?"
-    if reasoning.closing not in tokenizer.added_tokens:
-        return [f"thought: closed {gap}", f"closed[lazy]: /(?s:.*)/ {json.dumps(reasoning.closing)}"]
-    # Spelled out letter by letter, the marker would end the reasoning for the parser but not for the grammar.
-    spelled = re.escape(reasoning.closing).replace("/", r"\/")
-    return [
-        f"thought: FREE {_marker(tokenizer, reasoning.closing)} {gap}",
-        f"FREE: /(?s:.*)/ & ~/(?s:.*){spelled}(?s:.*)/",
-    ]
+def _harmony_answer(lark: Lark, text: str, calls: str, answering: bool) -> str:
+    markers = (formats.START, formats.CHANNEL, formats.CONSTRAIN, formats.MESSAGE)
+    start, channel, constrain, message = map(lark.marker, markers)
+    if answering:
+        return " | ".join(filter(None, (text, calls and f'{lark.marker(formats.END)} {start} "assistant" {calls}')))
+    final = text and f'{channel} "final" (" " {constrain} "json")? {message} {text}'
+    analysis = f'{channel} "analysis" {message} {lark.text_up_to(formats.END)} {start} "assistant"'
+    return f"({analysis})? ({' | '.join(filter(None, (final, calls)))})"
 
 
-def _call_rules(tokenizer: Tokenizer, names: list[str], tool_format: ToolFormat, many: bool) -> list[str]:
-    opening = _marker(tokenizer, tool_format.opening)
-    heads = [json.dumps(f'{{"name": "{name}", "{tool_format.arguments_key}": ') for name in names]
-    call = " | ".join(f'{head} @tool{index} "}}"' for index, head in enumerate(heads))
-    before = after = ""
-    if tool_format is HERMES:
-        call, separator = rf'{opening} "\n" ({call}) "\n" {_marker(tokenizer, tool_format.closing)}', r'"\n"'
-    elif tool_format is LLAMA3:
+def _call(lark: Lark, tool_format: ToolFormat, name: str, schema: Schema) -> str:
+    opening, closing = lark.marker(tool_format.opening), lark.marker(tool_format.closing)
+    if tool_format is formats.QWEN_XML:
+        return rf'{opening} "\n<function={name}>\n" {xml_arguments(lark, schema)} "</function>\n" {closing}'
+    if tool_format is formats.GEMMA4:
+        return f'{opening} "call:{name}" {gemma_arguments(lark, schema)} {closing}'
+    arguments = lark.json(schema)
+    if tool_format is formats.HARMONY:
+        channel, constrain, message = map(lark.marker, (formats.CHANNEL, formats.CONSTRAIN, formats.MESSAGE))
+        # The recipient may stand on either side of the channel.
+        header = f'({channel} "commentary to={NAMESPACE}{name}" | " to={NAMESPACE}{name}" {channel} "commentary")'
+        return f'{header} (" "? {constrain} "json" | " json")? {message} {arguments}'
+    if tool_format in formats.DEEPSEEK_FORMATS:
+        begin, separator, end = map(lark.marker, (formats.CALL_BEGIN, formats.SEPARATOR, formats.CALL_END))
+        if tool_format is formats.DEEPSEEK_V31:
+            return f'{begin} "{name}" {separator} {arguments} {end}'
+        return rf'{begin} "function" {separator} "{name}\n```json\n" {arguments} "\n```" {end}'
+    if tool_format is formats.MISTRAL and lark.is_token("[ARGS]"):
+        return f'{opening} "{name}" {lark.marker("[ARGS]")} {arguments}'
+    head = literal(f'{{"name": "{name}", "{tool_format.arguments_key}": ')
+    call = f'{head} {arguments} "}}"'
+    return rf'{opening} "\n" {call} "\n" {closing}' if tool_format is formats.HERMES else call
+
+
+def _calls(lark: Lark, tool_format: ToolFormat, call: str, many: bool) -> str:
+    before = separator = after = ""
+    if tool_format in (formats.HERMES, formats.QWEN_XML, formats.DEEPSEEK_V3):
+        separator = r'"\n"'
+    if tool_format in formats.DEEPSEEK_FORMATS:
+        before, after = lark.marker(tool_format.opening), lark.marker(tool_format.closing)
+    elif tool_format is formats.LLAMA3:
         separator = '"; "'
-    elif "[ARGS]" in tokenizer.added_tokens:
-        arguments = _marker(tokenizer, "[ARGS]")
-        named = " | ".join(f'"{name}" {arguments} @tool{index}' for index, name in enumerate(names))
-        call, separator = f"{opening} ({named})", ""
-    else:
-        before, separator, after = f'{opening} " "? "["', '", "', '"]"'
-    more = f"({separator} call)*" if many else ""
-    return [f"calls: {before} call {more} {after}", f"call: {call}"]
+    elif tool_format is formats.MISTRAL and not lark.is_token("[ARGS]"):
+        before, separator, after = f'{lark.marker(tool_format.opening)} " "? "["', '", "', '"]"'
+    # In Harmony a call ends the turn.
+    more = f"({separator} {call})*" if many and tool_format is not formats.HARMONY else ""
+    return lark.rule(f"{before} {call} {more} {after}")

@@ -1,8 +1,20 @@
 """Splits a model's output, as it streams, into reasoning, text and tool calls."""
 
+from typing import Protocol
+
 from everyflop.text.detokenizer import partial_match_start
 from everyflop.text.formats import ReasoningFormat
-from everyflop.text.tool_parser import Piece, ToolCallParser
+from everyflop.text.tool_parser import Piece
+
+
+class CallParser(Protocol):
+    def push(self, text: str) -> list[Piece]: ...
+
+    def finish(self) -> list[Piece]: ...
+
+
+class Parser(CallParser, Protocol):
+    in_reasoning: bool
 
 
 class AnswerParser:
@@ -11,7 +23,7 @@ class AnswerParser:
     Reasoning counts only at the very start. `reasoning_open` says that the prompt has already opened it.
     """
 
-    def __init__(self, reasoning: ReasoningFormat | None, reasoning_open: bool, tools: ToolCallParser | None) -> None:
+    def __init__(self, reasoning: ReasoningFormat | None, reasoning_open: bool, tools: CallParser | None) -> None:
         self.in_reasoning = reasoning_open
         self._format = reasoning
         self._tools = tools
@@ -24,7 +36,7 @@ class AnswerParser:
         if self._format is not None:
             text, self._held = self._held + text, ""
             if self._undecided:
-                text = self._look_for_opening(text, self._format.opening)
+                text = self._look_for_opening(text, self._format.opening + self._format.label)
             if self.in_reasoning:
                 text = self._read_reasoning(text, self._format.closing, pieces)
             if self._after_reasoning:

@@ -1,7 +1,9 @@
 """Turns messages into a prompt with the model's own Jinja template, which is untrusted and runs in a sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -17,8 +19,14 @@ from everyflop.core.errors import ModelError, RequestError
 Message = dict[str, Any]
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
+_MEDIA = re.compile("image|audio|video|file|document|screenshot")
+_PROBE = "probe-of-content"
 # Marks where the final message ends. The last space shows whether the template trims content.
 _CONTINUE_HERE = "\ue000continue\ue000 "
+
+
+class Verbatim(str):
+    """Text that `tojson` leaves as it is."""
 
 
 class _GenerationBlock(Extension):
@@ -36,6 +44,8 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    if isinstance(value, Verbatim):
+        return value
     # Jinja's own filter escapes HTML and sorts keys, which no model was trained on.
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
@@ -67,11 +77,34 @@ def render(source: str, messages: Sequence[Any], continue_final_message: bool, v
     if continue_final_message:
         plain[-1]["content"] += _CONTINUE_HERE
     template = compile_template(source)
+    if _wants_parts(source):
+        plain = list(map(_with_parts, plain))
     try:
         prompt = template.render({"documents": None, **variables, "messages": plain})
     except Exception as error:  # A template is a program: on messages that it did not expect, it can raise anything.
         raise RequestError(f"The model's chat template refuses these messages: {error}", "messages") from error
     return _cut_after_final_message(prompt) if continue_final_message else prompt
+
+
+def _with_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+@lru_cache(maxsize=16)
+def _wants_parts(source: str) -> bool:
+    """Some templates of multimodal models fail on content that is a string, or drop it in silence."""
+
+    def shown(shape: Callable[[Message], Message]) -> int:
+        count = 0
+        for roles in (("user",), ("system", "user"), ("user", "assistant", "user")):
+            messages = [shape({"role": role, "content": _PROBE}) for role in roles]
+            with suppress(Exception):
+                prompt = compile_template(source).render(messages=messages, bos_token="", eos_token="")
+                # A template for strings prints a list the way Python does.
+                count += prompt.count(_PROBE) - prompt.count(f"'text': '{_PROBE}'")
+        return count
+
+    return shown(_with_parts) > shown(dict)
 
 
 def _cut_after_final_message(prompt: str) -> str:
@@ -90,6 +123,9 @@ def _plain_message(message: Any, field: str) -> Message:
     plain = {key: value for key, value in message.items() if value is not None}
     if not isinstance(plain.get("role"), str) or not plain["role"]:
         raise RequestError(f"{field} needs a role, such as system, user, assistant or tool.", f"{field}.role")
+    for name in ("audio", "images"):
+        if plain.get(name):
+            refuse_media(name, f"{field}.{name}")
     if "content" not in plain and plain["role"] != "assistant":
         raise RequestError(f"{field} has no content.", f"{field}.content")
     plain["content"] = content_text(plain.get("content", ""), f"{field}.content")
@@ -111,12 +147,26 @@ def content_text(content: Any, field: str) -> str:
     return "\n".join(_part_text(part, f"{field}[{index}]") for index, part in enumerate(content))
 
 
+def refuse_media(kind: Any, field: str) -> None:
+    """Raise if `kind`, the type of a part, is an image or the like."""
+    if isinstance(kind, str) and _MEDIA.search(kind.lower()):
+        raise RequestError(
+            f"{field} is of type {kind!r:.40}, and only the text model is loaded: it reads no image, audio or file.",
+            field,
+        )
+
+
 def _part_text(part: Any, field: str) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
+    refuse_media(kind, field)
     if kind not in _TEXT_PART_TYPES:
         raise RequestError(f"{field} is of type {kind!r:.40}, and this model reads only text.", field)
+    # A part may give its kind by its key alone.
+    for key, value in part.items():
+        if value is not None:
+            refuse_media(key, field)
     text = part.get("refusal" if kind == "refusal" else "text")
     if not isinstance(text, str):
         raise RequestError(f"{field} needs a string under text.", field)

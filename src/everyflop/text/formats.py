@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """`opening` announces a call and `closing` ends it. `inner_markers` stand between a bare name and its arguments."""
+    """`opening` announces a call and `closing` ends it. `inner_markers` stand between the two."""
 
     name: str
     opening: str
@@ -20,8 +20,11 @@ class ToolFormat:
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """`label` is plain text that follows the opening marker, and is no part of the reasoning."""
+
     opening: str
     closing: str
+    label: str = ""
 
 
 # <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>
@@ -30,26 +33,82 @@ HERMES = ToolFormat("hermes", "<tool_call>", "</tool_call>")
 LLAMA3 = ToolFormat("llama3_json", "<|python_tag|>", arguments_key="parameters")
 # [TOOL_CALLS][{"name": "f", "arguments": {}}], or in newer models [TOOL_CALLS]f[ARGS]{}
 MISTRAL = ToolFormat("mistral", "[TOOL_CALLS]", inner_markers=("[CALL_ID]", "[ARGS]"))
+# <tool_call>\n<function=f>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>
+QWEN_XML = ToolFormat("qwen3_xml", "<tool_call>", "</tool_call>")
+
+# <|tool_call>call:f{city:<|"|>Oslo<|"|>,days:2}<tool_call|>
+GEMMA_QUOTE = '<|"|>'
+GEMMA4 = ToolFormat("gemma4", "<|tool_call>", "<tool_call|>", inner_markers=(GEMMA_QUOTE,))
+
+# Each call lies between CALL_BEGIN and CALL_END. V3 writes function SEPARATOR f\n```json\n{}\n```; V3.1, f SEPARATOR {}
+_DEEPSEEK_MARKER = "<\uff5ctool\u2581{}\uff5c>".format
+CALL_BEGIN, CALL_END, SEPARATOR = map(_DEEPSEEK_MARKER, ("call\u2581begin", "call\u2581end", "sep"))
+DEEPSEEK_V3, DEEPSEEK_V31 = DEEPSEEK_FORMATS = tuple(
+    ToolFormat(
+        name,
+        _DEEPSEEK_MARKER("calls\u2581begin"),
+        _DEEPSEEK_MARKER("calls\u2581end"),
+        inner_markers=(CALL_BEGIN, CALL_END, SEPARATOR),
+    )
+    for name in ("deepseek_v3", "deepseek_v31")
+)
+
+# An answer is a run of messages: <|start|>assistant<|channel|>commentary to=functions.f<|message|>{}<|call|>
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
+HARMONY = ToolFormat("openai", START, CALL, inner_markers=(CHANNEL, CONSTRAIN, MESSAGE, END, RETURN))
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>")
 THINK_BRACKETS = ReasoningFormat("[THINK]", "[/THINK]")
+GEMMA_THOUGHT = ReasoningFormat("<|channel>", "<channel|>", "thought\n")
+HARMONY_ANALYSIS = ReasoningFormat(CHANNEL, END, "analysis")
+
+# These end the model's turn, though not every checkpoint lists them among its end tokens.
+TURN_ENDS = (CALL, RETURN, "<end_of_turn>", "<turn|>", "<|tool_response>")
 
 # Keyed by the names of vLLM's parsers.
-TOOL_FORMATS = {"hermes": HERMES, "llama3_json": LLAMA3, "llama4_json": LLAMA3, "mistral": MISTRAL}
-REASONING_FORMATS = {"qwen3": THINK_TAGS, "deepseek_r1": THINK_TAGS, "mistral": THINK_BRACKETS, "none": None}
+TOOL_FORMATS = {
+    **{one.name: one for one in (HERMES, LLAMA3, MISTRAL, QWEN_XML, GEMMA4, HARMONY, *DEEPSEEK_FORMATS)},
+    "llama4_json": LLAMA3,
+    "qwen3_coder": QWEN_XML,
+}
+REASONING_FORMATS = {
+    "qwen3": THINK_TAGS,
+    "deepseek_r1": THINK_TAGS,
+    "deepseek_v3": THINK_TAGS,
+    "mistral": THINK_BRACKETS,
+    "gemma4": GEMMA_THOUGHT,
+    "openai_gptoss": HARMONY_ANALYSIS,
+    "none": None,
+}
+
+# The first row whose texts are all in the template decides.
+_TOOL_SIGNS = (
+    (HARMONY, (CHANNEL, MESSAGE)),
+    (GEMMA4, (GEMMA4.opening, GEMMA_QUOTE)),
+    (DEEPSEEK_V3, (CALL_BEGIN, "```json")),
+    (DEEPSEEK_V31, (CALL_BEGIN,)),
+    (MISTRAL, (MISTRAL.opening,)),
+    (QWEN_XML, (QWEN_XML.opening, "<function=", "<parameter=")),
+    (HERMES, (HERMES.opening,)),
+    (LLAMA3, ("ipython",)),
+)
 
 
 def detect_tool_format(chat_template: str) -> ToolFormat:
-    """A template that knows no tools gets Hermes, which `tool_prompt` then teaches the model."""
-    if MISTRAL.opening in chat_template:
-        return MISTRAL
-    if HERMES.opening not in chat_template and "ipython" in chat_template:
-        return LLAMA3
-    return HERMES
+    """A template that knows no tools gets Hermes, which `fit_to_template` then teaches the model."""
+    return next((one for one, signs in _TOOL_SIGNS if all(sign in chat_template for sign in signs)), HERMES)
 
 
 def detect_reasoning_format(chat_template: str) -> ReasoningFormat | None:
-    for candidate in (THINK_TAGS, THINK_BRACKETS):
+    if detect_tool_format(chat_template) is HARMONY:
+        return HARMONY_ANALYSIS
+    for candidate in (GEMMA_THOUGHT, THINK_TAGS, THINK_BRACKETS):
         if candidate.opening in chat_template or candidate.closing in chat_template:
             return candidate
     return None
+
+
+def reasoning_is_in_special_tokens(chat_template: str) -> bool:
+    """Whether reasoning, tool calls and the answer would run together in a text that skips special tokens."""
+    return detect_reasoning_format(chat_template) in (HARMONY_ANALYSIS, GEMMA_THOUGHT)

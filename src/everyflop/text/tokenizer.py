@@ -11,10 +11,10 @@ import tokenizers
 from everyflop.core.errors import InputError, ModelError, RequestError
 from everyflop.support.files import read_json, read_text
 from everyflop.text import chat_template as templates
+from everyflop.text.formats import TURN_ENDS
 
 # From this length on, text goes through the batch call, which lets other threads run meanwhile.
 _LONG_TEXT = 2048
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -56,7 +56,7 @@ class Tokenizer:
         """`chat_template` replaces the folder's own: a file's path, or the template itself."""
         folder = Path(folder)
         config = _read_object(folder / "special_tokens_map.json") | _read_object(folder / "tokenizer_config.json")
-        named = {name: text for name in _NAMED_TOKENS if (text := _token_content(config.get(name)))}
+        named = _named_tokens(config)
         backend = load_backend(folder)
         _add_configured_tokens(backend, config, named.values())
         if chat_template is None:
@@ -69,6 +69,13 @@ class Tokenizer:
     @property
     def chat_template(self) -> str | None:
         return self.chat_templates.get("default")
+
+    @property
+    def end_token_ids(self) -> set[int]:
+        """The end token, and those with which the chat template ends the model's turn."""
+        used = (end for end in TURN_ENDS if any(end in template for template in self.chat_templates.values()))
+        ends = {self.added_tokens[end] for end in used if end in self.added_tokens}
+        return ends if self.eos_token_id is None else ends | {self.eos_token_id}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str) or len(text) >= _LONG_TEXT or not text.isascii():
@@ -197,6 +204,13 @@ def _token_content(token: Any) -> str | None:
     return content if isinstance(content, str) else None
 
 
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Beside `bos_token` and the like, a model may name tokens of its own, such as Gemma's `boi_token`."""
+    groups = (config.get("extra_special_tokens"), config.get("model_specific_special_tokens"), config)
+    given = {name: token for group in groups if isinstance(group, dict) for name, token in group.items()}
+    return {name: text for name, token in given.items() if name.endswith("_token") and (text := _token_content(token))}
+
+
 def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: Iterable[str]) -> None:
     """Some checkpoints list a token in tokenizer_config.json alone, or mark it as special only there."""
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
@@ -213,7 +227,10 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]
 
 
 def _stored_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    stored = config.get("chat_template") or _read_object(folder / "chat_template.json").get("chat_template")
+    stored = config.get("chat_template")
+    # A multimodal checkpoint may keep it with its processor.
+    for name in ("chat_template.json", "processor_config.json"):
+        stored = stored or _read_object(folder / name).get("chat_template")
     if isinstance(stored, list):
         found = {entry["name"]: entry["template"] for entry in stored}
     else:

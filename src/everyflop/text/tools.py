@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from everyflop.core.errors import RequestError
+from everyflop.text import formats
 from everyflop.text.chat_template import Message, plain_messages
-from everyflop.text.formats import MISTRAL, ToolFormat
+from everyflop.text.formats import ToolFormat
+from everyflop.text.harmony import one_call_a_message
 
 MAX_TOOLS = 512
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -17,9 +19,8 @@ _INSTRUCTIONS = """You can call these tools, each given with the JSON schema of 
 {tools}
 
 To call one, answer in this form:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{...}}}}
-</tool_call>"""
+{call}"""
+_OPERATOR_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -72,19 +73,68 @@ def _check_definition(tool: dict[str, Any], place: str) -> None:
 
 
 def fit_to_template(messages: list[Message], tools: Tools, template: str, tool_format: ToolFormat) -> list[Message]:
-    """Rewrite tools, calls and results where the template would drop or refuse them."""
+    """Rewrite instructions, tools, calls and results where the template would drop or refuse them."""
+    if tool_format in (formats.HARMONY, formats.QWEN_XML):
+        messages = _with_one_instruction(plain_messages(messages))
     if not tools.definitions and not any(one.get("tool_calls") or one.get("role") == "tool" for one in messages):
         return messages
     messages = plain_messages(messages)
-    if tool_format is MISTRAL:
-        messages = [_with_mistral_ids(message) for message in messages]
     if "tool_calls" not in template:
         messages = _calls_as_text(messages)
+    if tool_format is formats.MISTRAL:
+        messages = [_with_mistral_ids(message) for message in messages]
+    elif tool_format is formats.HARMONY:
+        messages = one_call_a_message(messages)
+    elif tool_format is formats.GEMMA4:
+        messages = _with_preambles_as_reasoning(messages)
+    elif tool_format in formats.DEEPSEEK_FORMATS:
+        messages = [_with_deepseek_text(message, tool_format) for message in messages]
     if tools.callable and not re.search(r"\btools\b", template):
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.definitions)
-        system = [messages.pop(0)["content"]] if messages[0]["role"] in ("system", "developer") else []
-        messages.insert(0, {"role": "system", "content": "\n\n".join([*system, _INSTRUCTIONS.format(tools=listing)])})
+        system = [messages.pop(0)["content"]] if messages[0]["role"] in _OPERATOR_ROLES else []
+        instructions = _INSTRUCTIONS.format(tools=listing, call=_example(tool_format))
+        messages.insert(0, {"role": "system", "content": "\n\n".join([*system, instructions])})
     return messages
+
+
+def _example(tool_format: ToolFormat) -> str:
+    if tool_format in formats.DEEPSEEK_FORMATS:
+        return _deepseek_calls([("tool_name", "{...}")], tool_format)
+    return '<tool_call>\n{"name": "the tool\'s name", "arguments": {...}}\n</tool_call>'
+
+
+def _with_one_instruction(messages: list[Message]) -> list[Message]:
+    """These templates read a system message only where it is the first."""
+    texts = [message["content"] for message in messages if message["role"] in _OPERATOR_ROLES]
+    turns = [message for message in messages if message["role"] not in _OPERATOR_ROLES]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *turns] if texts else turns
+
+
+def _with_preambles_as_reasoning(messages: list[Message]) -> list[Message]:
+    """Gemma's template puts a message's text after its calls' results, and there ends a turn that has to go on."""
+    asked_at = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
+    fitted = messages[: asked_at + 1]
+    for message in messages[asked_at + 1 :]:
+        if "tool_calls" in message and message["content"]:
+            reasoning = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
+            message = message | {"content": "", "reasoning": reasoning, "reasoning_content": reasoning}
+        fitted.append(message)
+    return fitted
+
+
+def _with_deepseek_text(message: Message, tool_format: ToolFormat) -> Message:
+    """Its templates want arguments as a string, and some drop the calls of a message that has any content."""
+    if "tool_calls" not in message:
+        return message
+    functions = [call["function"] for call in message["tool_calls"]]
+    calls = [(one["name"], json.dumps(one["arguments"], ensure_ascii=False)) for one in functions]
+    return {"role": message["role"], "content": message["content"] + _deepseek_calls(calls, tool_format)}
+
+
+def _deepseek_calls(calls: list[tuple[str, str]], tool_format: ToolFormat) -> str:
+    gap, form = ("\n", "function{2}{0}\n```json\n{1}\n```") if tool_format is formats.DEEPSEEK_V3 else ("", "{0}{2}{1}")
+    texts = (formats.CALL_BEGIN + form.format(*call, formats.SEPARATOR) + formats.CALL_END for call in calls)
+    return tool_format.opening + gap.join(texts) + tool_format.closing
 
 
 def _calls_as_text(messages: list[Message]) -> list[Message]:

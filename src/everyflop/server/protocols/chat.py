@@ -10,7 +10,8 @@ from msgspec import Struct
 from everyflop.core.errors import RequestError
 from everyflop.server.generation import Update, Usage
 from everyflop.server.protocols.openai_common import ChoicesExchange, CompletionFields, token_logprob
-from everyflop.server.served_model import Conversation, ServedModel
+from everyflop.server.served_model import ServedModel
+from everyflop.text.chat_format import Conversation
 from everyflop.text.chat_template import content_text
 from everyflop.text.tools import Tools
 
@@ -19,6 +20,11 @@ class ContentPart(Struct, omit_defaults=True):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    # A part that has no type is refused by these.
+    image_url: Any = None
+    audio_url: Any = None
+    video_url: Any = None
+    input_audio: Any = None
 
 
 class Function(Struct):
@@ -40,6 +46,8 @@ class ChatMessage(Struct, omit_defaults=True):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    audio: Any = None
+    images: Any = None
 
 
 class NamedToolChoice(Struct):

@@ -11,8 +11,9 @@ from everyflop.server.errors import ApiError
 from everyflop.server.exchange import Exchange, new_id, typed_event
 from everyflop.server.generation import Choice, Update, Usage
 from everyflop.server.protocols.sampling_fields import ResponseFormat, SamplingFields
-from everyflop.server.served_model import Conversation, ServedModel
-from everyflop.text.chat_template import Message, content_text
+from everyflop.server.served_model import ServedModel
+from everyflop.text.chat_format import Conversation
+from everyflop.text.chat_template import Message, content_text, refuse_media
 from everyflop.text.tool_parser import Piece
 from everyflop.text.tools import Tools, function_definition
 
@@ -102,6 +103,7 @@ def _turn_messages(role: str, blocks: list[ContentBlock], place: str) -> list[Me
         elif block.type == "text" and block.text is not None:
             texts.append(block.text)
         else:
+            refuse_media(block.type, field)
             raise RequestError(f"{field}, of type {block.type!r:.40}, is not text that a {role} turn can hold.", field)
     if results and not texts:
         return results

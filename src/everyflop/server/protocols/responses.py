@@ -13,8 +13,9 @@ from everyflop.server.generation import Update, Usage
 from everyflop.server.protocols.chat import effort_variables
 from everyflop.server.protocols.openai_common import token_logprob
 from everyflop.server.protocols.sampling_fields import ResponseFormat, SamplingFields
-from everyflop.server.served_model import Conversation, ServedModel
-from everyflop.text.chat_template import Message, content_text
+from everyflop.server.served_model import ServedModel
+from everyflop.text.chat_format import Conversation
+from everyflop.text.chat_template import Message, content_text, refuse_media
 from everyflop.text.tool_parser import Piece
 from everyflop.text.tools import Tools, function_definition
 
@@ -91,6 +92,7 @@ def _add_item(messages: list[Message], item: InputItem, field: str) -> None:
         else:
             turn["content"] += content_text(item.content, f"{field}.content")
     else:
+        refuse_media(kind, field)
         raise RequestError(f"{field} is of type {kind!r:.40}, which is not supported.", field)
 
 

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from everyflop.core.errors import RequestError
 from everyflop.server.protocols.chat import ChatMessage
-from everyflop.server.served_model import Conversation, ServedModel
+from everyflop.server.served_model import ServedModel
+from everyflop.text.chat_format import Conversation
 from everyflop.text.tools import Tools
 
 
