@@ -96,7 +96,7 @@ class KVEventPublisher:
             (socket.connect if connects else socket.bind)(endpoint)
         except zmq.ZMQError as error:
             socket.close(linger=0)
-            raise EveryflopError(f"Cannot publish KV events on {endpoint}: {zmq.strerror(error.errno)}.") from error
+            raise EveryflopError(f"Cannot publish KV events on {endpoint}: {error.strerror}.") from error
         return socket
 
     def _on_the_wire(self, events: Sequence[CacheEvent]) -> Iterator[dict[str, Any]]:
