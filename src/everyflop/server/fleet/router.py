@@ -125,7 +125,7 @@ class Router(Member):
     async def _serves(self) -> bool:
         with suppress(aiohttp.ClientError, TimeoutError):
             # Whatever else has taken the port does not know our replicas.
-            self._set_ready(await self.listed() >= set(self._orders["worker_urls"]))
+            self._set_ready(not (await self.listed()).isdisjoint(self._workers()))
         return self.ready
 
 
