@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,14 +12,17 @@ from safetensors.torch import save_file
 
 from benchmarks.routing_spread import routing_spread
 from everyflop.core.errors import ModelError
+from everyflop.kernels.expert_stack import Stack
+from everyflop.kernels.lora import ADAPTER_TILE_FIELDS, fill_adapter_tiles
 from everyflop.kernels.norm import Norm
 from everyflop.layers.batch import Batch
 from everyflop.models.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
 from everyflop.models.config import read_spec
+from everyflop.models.expert_adapters import with_expert_banks
 from everyflop.models.experts import load_experts
 from everyflop.models.loader import Loader
 from everyflop.models.quantized.choice import scheme_quantization
-from tests.engine.common import open_llm
+from tests.engine.common import exactly, open_llm, random_ids
 from tests.kernels.devices import DEVICE, assert_rows_close, ints
 from tests.models.quantized.stored import LAYER, PLAIN_FORMATS, edit_tensors, gptq, unquantized
 from tests.tiny import save_tiny_model, save_tiny_tokenizer, tiny_settings
@@ -199,3 +203,35 @@ def test_deep_dummy_layers_still_spread_a_prompt_over_their_experts(tmp_path):
     (save_tiny_tokenizer(tmp_path) / "config.json").write_text(json.dumps(settings))
     spread = routing_spread(open_llm(tmp_path, load_format="dummy"), sequences=1, prompt_tokens=200, new_tokens=1)
     assert spread["busiest_over_mean_in_a_step"] < 1.3 * spread["busiest_over_mean_in_a_step_if_even"]
+
+
+@pytest.mark.kernel
+def test_each_tokens_adapter_acts_as_if_merged_into_the_experts(tmp_path):
+    save_layer(tmp_path, "plain")
+    x, token_slots = inputs(4).to(DEVICE), np.array([1, -1, 0, 1])
+    block = with_expert_banks(load(tmp_path), 2, 16, x)
+    for stack in (*block.gate_up.adapters, *block.down.adapters):
+        stack.values.normal_(0, 0.1, generator=torch.Generator(DEVICE).manual_seed(stack.shape[1]))
+    tiles, slots, out = np.full((3, ADAPTER_TILE_FIELDS), -1), ints(range(4)), torch.empty_like(x)
+    fill_adapter_tiles(token_slots, tiles)
+    block.write(x, out, False, Batch(slots, slots, slots, None, ints(tiles)))
+
+    def merged(product, slot):
+        down, up = (stack.values.unflatten(0, (2, COUNT))[slot] for stack in product.adapters)
+        return replace(product, stack=Stack(product.stack.values + (slot >= 0) * up @ down))
+
+    for slot in (-1, 0, 1):
+        plain = replace(block, gate_up=merged(block.gate_up, slot), down=merged(block.down, slot))
+        assert_rows_close(out.cpu()[token_slots == slot], run(plain, x)[token_slots == slot], 2e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", [None, "mxfp4"])
+def test_a_repeatable_run_gives_a_prompt_the_same_bits_in_any_batch(tmp_path, quantization):
+    settings = tiny_settings("qwen3_moe", model_type="qwen3_moe", hidden_size=256, moe_intermediate_size=128)
+    (save_tiny_tokenizer(tmp_path) / "config.json").write_text(json.dumps(settings))
+    llm = open_llm(tmp_path, load_format="dummy", dtype="bfloat16", deterministic=True, quantization=quantization)
+    prompts = [{"prompt_token_ids": random_ids(15 + 9 * seed, seed)} for seed in range(12)]
+    together = llm.generate(prompts, exactly(8, logprobs=3))
+    llm.reset_prefix_cache()
+    assert llm.generate(prompts[3], exactly(8, logprobs=3))[0].outputs[0].logprobs == together[3].outputs[0].logprobs
