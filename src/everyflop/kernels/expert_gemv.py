@@ -126,7 +126,7 @@ def _down_kernel(
     lanes = tl.arange(0, COLUMNS // 8)[:, None, None, None] * 8 + tl.arange(0, 8)[None, None, None, :]
     starts, readable = values + rows[None, :, :, None] * K + lanes, used[None, :, :, None]
     # The weights do not depend on the previous kernel: memory stays busy while that one drains.
-    tiles = ()
+    tiles: tl.tuple = ()
     for start in tl.static_range(0, EARLY * COLUMNS, COLUMNS):
         tiles += (tl.load(starts + start, readable & (lanes < K - start), 0.0, eviction_policy="evict_first"),)
     weights = weigh_experts(logits, best, expert_scale, EXPERTS, RULE)[:, None]

@@ -165,7 +165,7 @@ def unpack_tile(
         runs = tl.minimum(runs, K // 32 - 1)
     rows = rows[:, None, None]
     pairs = _pair_bits(tl.load(words + (runs * N + rows) * 4 + tl.arange(0, 4)[None, None, :]), FP4)
-    values = ()
+    values: tl.tuple = ()
     for pair in tl.static_range(4):
         if pair * 8 % GROUP == 0 or (GROUP % 32 and 32 % GROUP):
             # A copy for each word: the compiler loads ahead only what gives every thread 4 bytes.

@@ -99,7 +99,8 @@ class _Reader:
 
     def _stacked(self, spec: ExpertSpec, hidden: int, layer: str, max_rank: int) -> Factors:
         """PEFT wraps the experts' module once for each stack that it targets, and its names tell only the depth."""
-        products, found = routed_products(spec, hidden, layer), {}
+        products = routed_products(spec, hidden, layer)
+        found: Factors = {}
         name = parent = products[0].name.rsplit(".", 2)[0].replace("block_sparse_moe", "mlp")
         if any(self._targets(f"{parent}.{stack}_proj_bias") for stack in ("gate_up", "down")):
             self._config.refuse("target_parameters", "adapters on the experts' biases are not supported")
