@@ -19,12 +19,13 @@ from everyflop.support.progress import progress_bar
 _HASHING_THREADS = 8
 
 
-def identity_of(config: EngineConfig, models: list[tuple[Path, Runner]]) -> bytes:
+def identity_of(config: EngineConfig, models: list[tuple[Path, Runner]], rank: int) -> bytes:
     """`models` holds the model and any draft model. Paths and names play no part, so a moved model keeps its pages."""
     device = models[0][1].device
     facts: dict[str, Any] = {
         "models": [_model_facts(folder, runner, config.load_format == "dummy") for folder, runner in models],
         "quantization": config.quantization,
+        "rank": [rank, config.tensor_parallel_size, config.pipeline_parallel_size],
     }
     if config.deterministic or config.load_format == "dummy":
         # Other kernels round differently, and another generator draws other weights.

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from pathlib import Path
@@ -44,8 +45,11 @@ class _Restore:
 
 
 class Store:
-    def __init__(self, config: EngineConfig, models: list[tuple[Path, Runner]]) -> None:
-        """`models` holds the model and any draft model, whose pages go by the same numbers."""
+    def __init__(self, config: EngineConfig, models: list[tuple[Path, Runner]], rank: int = 0, is_sound: Callable[[], bool] = lambda: True) -> None:
+        """`models` holds the model and any draft model, whose pages go by the same numbers.
+
+        Nothing is written to the disk once `is_sound` is false.
+        """
         pools = _pools([runner for _, runner in models])
         host_bytes = int(config.kv_offload_gb * GIB)
         self._shares = _shares(pools, host_bytes)
@@ -56,8 +60,8 @@ class Store:
             limit = int(GIB * (_DISK_PER_HOST_BYTE * config.kv_offload_gb if disk_gb is None else disk_gb))
             if limit < (least := HEADER_BYTES + max(mover.page_bytes for mover in movers)):
                 raise InputError(f"--kv-offload-disk-gb must be at least {least / GIB:.3g}, which is one page.")
-            self.disk = DiskTier(Path(config.kv_offload_dir).expanduser(), limit, identity_of(config, models))
-        self.tiers = [Tiers(mover, self.disk, suffix) for mover, suffix in zip(movers, _SUFFIXES, strict=False)]
+            self.disk = DiskTier(Path(config.kv_offload_dir).expanduser(), limit, identity_of(config, models, rank))
+        self.tiers = [Tiers(mover, self.disk, suffix, is_sound) for mover, suffix in zip(movers, _SUFFIXES, strict=False)]
         self.from_host = self.from_disk = 0
         self._restores: dict[int, _Restore] = {}
         self._disk_rests_until, self._flush_s = 0.0, config.flush_s
@@ -67,9 +71,7 @@ class Store:
         return key in tiers.slot_of or (tiers.on_disk(key) and time.monotonic() >= self._disk_rests_until)
 
     def save(self, pages: Pages) -> None:
-        for pool, own in enumerate(pages):
-            if own:
-                self.tiers[pool].save(own, self._awaited(pool))
+        self._save(pages)
 
     def settle(self, pages: list[list[int]]) -> None:
         """Call it before a step writes to pages that may have been saved."""
@@ -82,7 +84,7 @@ class Store:
         patience_s = READ_GRACE_S + size / SLOWEST_BYTES_PER_S
         restore = _Restore(pages, [dict(own) for own in pages], [[] for _ in pages], patience_s)
         self._restores[restore_id] = restore
-        self.save(evicted)
+        self._save(evicted)
         self._advance(restore)
 
     def poll(self) -> dict[int, list[list[bytes]]]:
@@ -122,6 +124,11 @@ class Store:
                 self.disk.close()
         if not in_time:
             log.warning(f"The oldest cached pages were not on the disk after {self._flush_s:g} s, and are dropped.")
+
+    def _save(self, pages: Pages) -> None:
+        for pool, own in enumerate(pages):
+            if own:
+                self.tiers[pool].save(own, self._awaited(pool))
 
     def _awaited(self, pool: int) -> set[bytes]:
         return set().union(*(restore.pending[pool] for restore in self._restores.values()))

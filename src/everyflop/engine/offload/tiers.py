@@ -17,8 +17,8 @@ class Tiers:
     Only `drain` and `flush` wait. Pools share the disk, where each one's keys end in its `suffix`.
     """
 
-    def __init__(self, mover: Mover, disk: DiskTier | None, suffix: bytes = b"") -> None:
-        self.mover, self.disk, self._suffix = mover, disk, suffix
+    def __init__(self, mover: Mover, disk: DiskTier | None, suffix: bytes, is_sound: Callable[[], bool]) -> None:
+        self.mover, self.disk, self._suffix, self._is_sound = mover, disk, suffix, is_sound
         self.saved = self.written = self.dropped = 0
         self._changed = threading.Condition()
         # Every slot, least recently used first.
@@ -165,7 +165,8 @@ class Tiers:
             self._busy.add(slot)
         written = False
         try:
-            written = disk.write(key + self._suffix, self.mover.host_bytes(slot), folder, used_at_ns)
+            payload = self.mover.host_bytes(slot)
+            written = self._is_sound() and disk.write(key + self._suffix, payload, folder, used_at_ns)
         finally:
             with self._changed:
                 self.written += written
