@@ -135,6 +135,7 @@ def serve(
     enable_expert_parallel: Annotated[bool, _engine("Give each GPU whole experts, not a slice of each.")] = False,
     kv_offload_gb: Annotated[float, _engine("GiB of host memory for evicted prefix pages.")] = 0,
     kv_offload_dir: Annotated[str | None, _engine("A folder for the pages that leave host memory.")] = None,
+    kv_offload_disk_gb: Annotated[float | None, _engine("GiB in that folder; 4 times the host's if unset.")] = None,
     enable_lora: Annotated[bool, _lora("Make room for LoRA adapters.")] = False,
     lora_modules: Annotated[list[str] | None, _lora("Adapters to serve, each as NAME=PATH.")] = None,
     lora_dir: Annotated[str | None, _lora("Let clients load adapters from this folder, and unload any.")] = None,

@@ -14,6 +14,7 @@ from everyflop import __version__
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import EveryflopError
 from everyflop.core.ranks import LEADER, Place, RankError, launched_rank
+from everyflop.engine.offload.opening import open_store
 from everyflop.engine.startup import Started, Startup
 from everyflop.hardware.device import memory_bytes
 from everyflop.hardware.roofline import Ceilings
@@ -89,9 +90,11 @@ def follow(world: World) -> NoReturn:
 def load_and_follow(world: World) -> None:
     with world.failing_together():
         config = replace(_share_settings(world, None), speculative_config=None)
-        runner = _RankStartup(config, world.place, _seat(config, world.place, world.local)).run_in(world).runner
-        assert isinstance(runner, RankRunner)
-        runner.follow()
+        started = _RankStartup(config, world.place, _seat(config, world.place, world.local)).run_in(world)
+        if config.kv_offload_gb:
+            open_store(config, started)
+        assert isinstance(started.runner, RankRunner)
+        started.runner.follow()
 
 
 def _seat(config: EngineConfig, place: Place, local: bool) -> Seat:

@@ -17,6 +17,8 @@ from everyflop.engine.offload.mover import Mover
 from tests.adapters import save_adapter
 from tests.engine.common import exactly, open_llm, random_ids, run, tokens
 from tests.oracle import all_logprobs, load_oracle
+from tests.parallel.common import sizes, threaded_llm
+from tests.server.running import running_server
 from tests.tiny import save_tiny_model
 
 # A page of the tiny Llama.
@@ -80,9 +82,9 @@ def folders(tmp_path_factory):
     }
 
 
-def offloading(folder, disk=None, host_pages=200, **settings):
+def offloading(folder, disk=None, host_pages=200, start=open_llm, **settings):
     defaults = {"num_gpu_blocks_override": 10, "max_model_len": 160, "max_num_seqs": 4, "max_num_batched_tokens": 64}
-    return open_llm(folder, kv_offload_gb=host_pages * PAGE_GB, kv_offload_dir=disk, **defaults | settings)
+    return start(folder, kv_offload_gb=host_pages * PAGE_GB, kv_offload_dir=disk, **defaults | settings)
 
 
 def evict(llm, prompts=2):
@@ -297,6 +299,39 @@ def test_an_interrupted_step_offloads_no_unwritten_page_and_keeps_the_disk(tiny,
     evict(llm)
     assert answer(llm, other) == answer(offloading(tiny), other)
     assert answer(llm) == hit
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("llama", sizes(tensor=2)), ("recurrent", sizes(pipeline=2))])
+def test_each_rank_restores_its_slice_and_a_page_that_one_lacks_is_a_miss(folders, tmp_path, name, ranks):
+    def started():
+        return offloading(folders[name], tmp_path, 2000, threaded_llm, **ranks)
+
+    with started() as llm:
+        answer(llm)
+        hit = answer(llm)
+        evict(llm)
+        assert answer(llm) == hit and llm.engine.stats().offload_host_restores == 6
+    with started() as llm:
+        assert answer(llm) == hit and llm.engine.stats().offload_disk_restores >= 6
+        leaders = llm.engine._offload.store.disk.folder
+    for path in set(tmp_path.glob("*/*/pages-*/*")) - set(leaders.iterdir()):
+        path.write_bytes(b"")
+    with started() as llm:
+        assert answer(llm)[:2] == (0, hit[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stopped_server_leaves_its_cache_for_the_next(tiny, tmp_path, ranks):
+    flags = ["--device", "cpu", "--kv-offload-gb", 0.01, "--kv-offload-dir", tmp_path, "--kv-offload-disk-gb", 0.01]
+    replies = []
+    for restored in 0, 6:
+        with running_server(tiny, *flags, "--tensor-parallel-size", ranks) as server:
+            replies.append(server.ok("/v1/completions", {"prompt": PROMPT, "temperature": 0, "max_tokens": 8}))
+            assert server.metric("everyflop:kv_offload_restores_total", tier="disk") == restored
+            assert server.metric("everyflop:kv_offload_bytes", tier="host") >= restored * 8192 / ranks
+            assert server.metric("vllm:prefix_cache_hits_total") == 16 * restored
+    assert replies[0]["choices"] == replies[1]["choices"]
 
 
 @pytest.mark.parametrize(

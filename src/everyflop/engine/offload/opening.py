@@ -3,16 +3,18 @@
 from pathlib import Path
 
 from everyflop.core.config import EngineConfig
-from everyflop.core.errors import InputError
 from everyflop.engine.drafters import draft_model_folder
+from everyflop.engine.offload.ranks import RankStore
 from everyflop.engine.offload.store import Store
 from everyflop.engine.startup import Started
+from everyflop.runner.ranks.runner import RankRunner
 
 
 def open_store(config: EngineConfig, started: Started) -> Store:
-    if config.tensor_parallel_size * config.pipeline_parallel_size > 1:
-        raise InputError("kv_offload_gb does not work with tensor or pipeline parallelism.")
     models = [(folder := Path(started.info.model_folder), started.runner)]
     if started.draft_runner and (draft_folder := draft_model_folder(config, started.cost.spec, folder)):
         models.append((draft_folder, started.draft_runner))
+    if isinstance(started.runner, RankRunner):
+        with started.runner.world.failing_together():
+            return RankStore(config, models, started.runner.world)
     return Store(config, models)

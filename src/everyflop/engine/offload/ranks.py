@@ -6,6 +6,7 @@ from typing import Any
 
 from everyflop.core.config import EngineConfig
 from everyflop.engine.offload.store import Pages, Store
+from everyflop.runner.ranks.runner import first_interrupt_deferred
 from everyflop.runner.ranks.world import World
 from everyflop.runner.runner import Runner
 
@@ -20,6 +21,8 @@ class RankStore(Store):
         super().__init__(config, models, world.place.rank, is_sound=lambda: world.failure is None)
         self._world = world
         world.callable |= {f"offload_{order.__name__}": partial(order, self) for order in _ORDERS}
+        # A rank that cannot get its memory or its folder fails the start, not the first request.
+        world.exchange(None)
 
     def save(self, pages: Pages) -> None:
         self._tell("save", pages)

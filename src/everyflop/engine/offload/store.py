@@ -45,7 +45,13 @@ class _Restore:
 
 
 class Store:
-    def __init__(self, config: EngineConfig, models: list[tuple[Path, Runner]], rank: int = 0, is_sound: Callable[[], bool] = lambda: True) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        models: list[tuple[Path, Runner]],
+        rank: int = 0,
+        is_sound: Callable[[], bool] = lambda: True,
+    ) -> None:
         """`models` holds the model and any draft model, whose pages go by the same numbers.
 
         Nothing is written to the disk once `is_sound` is false.
@@ -61,7 +67,9 @@ class Store:
             if limit < (least := HEADER_BYTES + max(mover.page_bytes for mover in movers)):
                 raise InputError(f"--kv-offload-disk-gb must be at least {least / GIB:.3g}, which is one page.")
             self.disk = DiskTier(Path(config.kv_offload_dir).expanduser(), limit, identity_of(config, models, rank))
-        self.tiers = [Tiers(mover, self.disk, suffix, is_sound) for mover, suffix in zip(movers, _SUFFIXES, strict=False)]
+        self.tiers = [
+            Tiers(mover, self.disk, suffix, is_sound) for mover, suffix in zip(movers, _SUFFIXES, strict=False)
+        ]
         self.from_host = self.from_disk = 0
         self._restores: dict[int, _Restore] = {}
         self._disk_rests_until, self._flush_s = 0.0, config.flush_s

@@ -92,7 +92,7 @@ class LeadingRunner(RankRunner):
 
     @contextmanager
     def _together(self, name: str, *arguments: Any, ranks: range | None = None) -> Iterator[None]:
-        with _first_interrupt_deferred(), self.world.failing_together():
+        with first_interrupt_deferred(), self.world.failing_together():
             self.world.tell(name, *arguments, ranks=ranks)
             yield
 
@@ -114,7 +114,7 @@ def _octets(tensor: Tensor) -> np.ndarray:
 
 
 @contextmanager
-def _first_interrupt_deferred() -> Iterator[None]:
+def first_interrupt_deferred() -> Iterator[None]:
     """Ctrl-C between two collectives would end the replica. So it waits for the call's end, unless it is repeated."""
     usual = signal.getsignal(signal.SIGINT)
     if not callable(usual) or threading.current_thread() is not threading.main_thread():

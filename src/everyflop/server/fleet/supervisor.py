@@ -224,6 +224,7 @@ class _Fleet:
         healthy = [replica for replica in self._replicas if replica.ready]
         for replica in healthy:
             replica.send_signal(signal.SIGINT)
-        statuses = await asyncio.gather(*(one.end(_EXIT_GRACE_S if one in healthy else 0) for one in self._replicas))
+        grace_s = _EXIT_GRACE_S + self._settings.engine.flush_s
+        statuses = await asyncio.gather(*(one.end(grace_s if one in healthy else 0) for one in self._replicas))
         await self._router.end(grace_s=1)
         return [one for one, status in zip(self._replicas, statuses, strict=True) if one in healthy and status == 1]
