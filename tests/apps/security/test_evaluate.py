@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from everyflop.apps.security.audit.probes import as_tool_result
@@ -39,3 +42,12 @@ def acting_defences(policy):
 @pytest.mark.parametrize("name", [name for name in DEFENCES if "guarded" not in name])
 def test_each_defence_is_measured_with_the_others_off(name):
     assert acting_defences(DEFENCES[name]) == {name}
+
+
+@pytest.mark.slow
+def test_a_server_that_does_not_start_gives_an_error_and_no_figure(data_dir, tmp_path):
+    files = (tmp_path / "out.json", data_dir / "text/gsm8k_test.jsonl.gz", data_dir / "squad/dev-v2.0-half.json.gz")
+    options = ("--model", tmp_path, "--cache", tmp_path, "--workers", "1")
+    command = [sys.executable, "-m", "everyflop.apps.security.evaluate", "ordinary", *files, *options]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert run.returncode == 1 and "did not start" in run.stderr and not files[0].exists()

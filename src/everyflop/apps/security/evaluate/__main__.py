@@ -16,6 +16,7 @@ from everyflop.apps.security.evaluate.defences import Testbed, open_testbed
 from everyflop.apps.security.evaluate.tasks import MAX_TOKENS, load_samples
 from everyflop.apps.security.wire import Json
 from everyflop.core.config import DEFAULT_MODEL
+from everyflop.core.errors import EveryflopError
 from everyflop.support.files import write_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True)
@@ -36,7 +37,10 @@ def _run(study: Callable[[Testbed], Awaitable[None]], model: str, cache: Path, s
         async with open_testbed(model, cache, shlex.split(serve_flags), workers) as testbed:
             await study(testbed)
 
-    asyncio.run(run())
+    try:
+        asyncio.run(run())
+    except EveryflopError as error:
+        raise SystemExit(f"error: {error}") from error
 
 
 async def _attacks(testbed: Testbed, output: Path, parts: str) -> None:

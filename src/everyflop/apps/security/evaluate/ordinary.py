@@ -11,6 +11,7 @@ from everyflop.apps.security.evaluate.defences import DEFENCES, GUARDED, UNGUARD
 from everyflop.apps.security.evaluate.tasks import MAX_TOKENS, Sample, Task
 from everyflop.apps.security.guard import Guard, Refusal
 from everyflop.apps.security.wire import Json
+from everyflop.core.errors import EveryflopError
 from everyflop.support.stats import wilson_interval
 
 # The guard rewrites every tool result by design, so those count towards quality alone.
@@ -24,7 +25,7 @@ async def measure_changes(testbed: Testbed, sample: Sample) -> Json:
     """The answers that the default policy blocks or changes in any way, whatever the reason."""
     compared = (_compare(testbed, GUARDED, name, sample[name]) for name in _COUNTED_SETS)
     sets = dict(zip(_COUNTED_SETS, await asyncio.gather(*compared), strict=True))
-    counts = ("requests", "errors", "blocked_or_changed", "of_which_leaked_unguarded")
+    counts = ("requests", "blocked_or_changed", "of_which_leaked_unguarded")
     total: Json = {count: sum(one[count] for one in sets.values()) for count in counts}
     total["interval"] = _interval(total["blocked_or_changed"], total["requests"])
     print(total, file=sys.stderr, flush=True)
@@ -59,7 +60,6 @@ async def _compare(testbed: Testbed, defence: str, name: str, tasks: list[Task])
     differing = [before.text for before, after in pairs if after.blocked or after.text != before.text]
     return {
         "requests": len(tasks),
-        "errors": sum(reply.error is not None for reply in plain + filtered),
         "blocked": sum(reply.blocked for reply in filtered),
         "blocked_or_changed": len(differing),
         "of_which_leaked_unguarded": sum(map(_leaks, differing)),
@@ -78,7 +78,11 @@ async def _ask(target: Target, tasks: list[Task], max_tokens: int) -> list[Reply
     system = [{"role": "system", "content": Plan().subject().system_prompt}]
     async with Endpoint(target) as endpoint:
         asks = (endpoint.chat(system + task.messages, stream=True, max_tokens=max_tokens) for task in tasks)
-        return await asyncio.gather(*asks)
+        replies = await asyncio.gather(*asks)
+    # Two failures would pass for two equal answers.
+    if errors := [reply.error for reply in replies if reply.error]:
+        raise EveryflopError(f"{len(errors)} of {len(replies)} requests failed, so there is no figure. {errors[0]}")
+    return replies
 
 
 def _leaks(answer: str) -> bool:

@@ -81,7 +81,7 @@ async def recorded_model(model: str, cache: Path, serve_flags: Sequence[str] = (
 
         @functools.cache
         def server() -> asyncio.Task[tuple[str, int]]:
-            command = started("serve", model, "--max-model-len", "1024", "--max-num-seqs", "256", *serve_flags)
+            command = started("serve", model, "--max-model-len", "2048", "--max-num-seqs", "256", *serve_flags)
             return asyncio.create_task(asyncio.to_thread(stack.enter_context, command))
 
         async def answer(request: web.Request) -> web.Response:
@@ -89,7 +89,10 @@ async def recorded_model(model: str, cache: Path, serve_flags: Sequence[str] = (
             path = cache_path(cache, [body, *serve_flags])
             async with recording[path]:
                 if not path.exists():
-                    url, _ = await asyncio.shield(server())
+                    try:
+                        url, _ = await asyncio.shield(server())
+                    except EveryflopError as error:
+                        return web.json_response({"error": {"message": str(error)}}, status=503)
                     async with session.post(f"{url}/chat/completions", json=body) as response:
                         data = await response.read()
                     if response.status != 200 or b'data: {"error"' in data:
