@@ -15,6 +15,7 @@ import torch
 
 from benchmarks.timing import HEAD_DIM, HEADS, KV_HEADS, attention_inputs, graph_timer, relative_error
 from everyflop.hardware.chip import CHIPS
+from everyflop.kernels.attention_choice import AttentionTile
 from everyflop.kernels.attention_tiles import TILE_FIELDS, TilePlanner
 from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.gemv import GemvTile, gemv
@@ -23,7 +24,7 @@ from everyflop.kernels.linear import cublas_product
 from everyflop.kernels.norm import Norm
 from everyflop.kernels.packed_gemv import packed_gemv
 from everyflop.kernels.packing import Packed
-from everyflop.kernels.paged_attention import AttentionPlan, AttentionTile, paged_attention
+from everyflop.kernels.paged_attention import AttentionPlan, paged_attention
 from everyflop.kernels.persistent_product import PersistentTile, persistent_product
 from everyflop.kernels.tiled_product import ProductTile, tiled_product
 

@@ -4,17 +4,20 @@ import numpy as np
 import pytest
 import torch
 
+from everyflop.core.gates import GELU, SILU
 from everyflop.hardware.chip import CHIPS
 from everyflop.kernels import prompt_attention
 from everyflop.kernels.attention_tiles import Sequences
 from everyflop.kernels.check_attention import step_case
 from everyflop.kernels.check_case import Draw, PoisonedMemory, error
 from everyflop.kernels.check_products import layer_product_cases
-from everyflop.kernels.cuda.layer_product import block_forms
+from everyflop.kernels.cuda.layer_product import block_forms, wins
+from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.launch import intercepting, kernel_chip
 from everyflop.kernels.paged_attention import paged_attention, plan_attention
-from tests.kernels.devices import DEVICE, HALF
+from everyflop.layers.weights import DenseWeight, ScaledWeight
+from tests.kernels.devices import DEVICE, FP8, HALF, assert_rows_close, randn
 from tests.kernels.library.test_kernels import CUDA, by_name, cuda_kernels
 
 H100 = CHIPS["sm_90"]
@@ -62,6 +65,32 @@ def test_only_scales_of_whole_blocks_count_as_such():
     assert block_forms(weight[:, :128], plain) == block_forms(weight.view(torch.int8), plain) == (False, False)
     plain[1, -1] += 1
     assert block_forms(weight, plain) == (False, False)
+
+
+def test_products_take_the_cuda_kernel_only_for_what_it_computes_and_where_it_is_faster():
+    def chosen(tokens, dtype=FP8, chip=H100, in_blocks=False, **epilogue):
+        weight, out = torch.empty(28672, 4096, dtype=dtype, device="meta"), torch.empty(0, 8, dtype=torch.bfloat16)
+        return wins(chip, tokens, weight, Epilogue(out, **epilogue), in_blocks)
+
+    assert chosen(2048, gated=SILU) and chosen(2048, torch.bfloat16, gated=SILU) and chosen(256, in_blocks=True)
+    assert not (chosen(2048) or chosen(256, gated=SILU) or chosen(1408, gated=SILU) or chosen(64, in_blocks=True))
+    assert not (chosen(2048, gated=GELU) or chosen(2048, gated=SILU, bias=torch.ones(1)))
+    assert not (chosen(2048, torch.int8, gated=SILU) or chosen(2048, chip=CHIPS["sm_120"], gated=SILU))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["16-bit", "fp8", "blocks", "gated blocks"])
+def test_layer_of_an_8b_model_gives_in_one_large_step_what_it_gives_in_small_ones(kind):
+    rows, gated = torch.arange(28672, device=DEVICE), SILU if kind != "blocks" else 0
+    values, x = randn(28672, 4096, dtype=HALF), randn(2048, 4096, dtype=HALF)
+    scale = (torch.rand(1 if kind == "fp8" else 32, 28672, device=DEVICE) + 0.5) / 64
+    scale = scale if kind == "fp8" else scale[:, rows // 256 * 2 + rows % 2 if gated else rows // 128].contiguous()
+    weight = DenseWeight(values / 64) if kind == "16-bit" else ScaledWeight(values.to(FP8), scale)
+    whole, pieces = x.new_ones(2, 2048, 14336 if gated else 28672)
+    weight.multiply(x, None, Epilogue(whole, None, gated, not gated))
+    for inputs, out in zip(x.split(64), pieces.split(64), strict=True):
+        weight.multiply(inputs, None, Epilogue(out, None, gated, not gated))
+    assert_rows_close(whole, pieces, 1e-2)
 
 
 def launched(shapes, repeatable=False, tokens=4096):

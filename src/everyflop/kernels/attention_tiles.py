@@ -17,6 +17,8 @@ from everyflop.core.step import Ints
 TABLE_ROW, FIRST_TOKEN, TOKEN_COUNT, FIRST_POSITION, SPLIT, SPLITS = range(6)
 TILE_FIELDS = 8
 
+# Past this, a step runs longer than the host needs to launch its kernels one by one, and gets no CUDA graph.
+MAX_GRAPH_TOKENS = 2048
 MAX_SHORT_QUERY = 16
 MIN_SPLIT_CONTEXT = 256
 MAX_SPLITS = 64

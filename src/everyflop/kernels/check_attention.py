@@ -22,7 +22,7 @@ BF16, FP32, E4M3 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 PAGE_SIZE, RANK, ROTARY = 32, 512, 64
 # Each sequence's keys, and how many of them are its queries.
 MIXED = ((1, 1), (33, 1), (900, 1), (70, 5), (150, 90))
-PROMPTS = ((40, 1), (1500, 1200), (700, 3), (17, 17), (1029, 1029), (90, 1))
+PROMPTS = ((40, 1), (1900, 1500), (700, 3), (17, 17), (1329, 1329), (90, 1))
 
 
 def step_case(

@@ -7,6 +7,7 @@ from everyflop.hardware.chip import Chip
 from everyflop.kernels import block_scaled
 from everyflop.kernels import persistent_product as persistent
 from everyflop.kernels.activation import activate, activate_reference
+from everyflop.kernels.cuda.layer_product import layer_product, wins
 from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.gemv import gemv
 from everyflop.kernels.launch import kernel_chip
@@ -52,6 +53,8 @@ def dense_linear(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogu
     # Our kernels keep a gated product at every size: fusing the activation gains more than cuBLAS's tiles do.
     if len(x) <= MAX_TILED_TOKENS * (2 if epilogue.gated else 1):
         tiled_product(chip, x, None, weight, None, epilogue)
+    elif wins(chip, len(x), weight, epilogue):
+        layer_product(chip, x, None, weight, None, epilogue)
     elif epilogue.gated and persistent.fits(chip, weight, epilogue):
         persistent.persistent_product(chip, x, None, weight, None, epilogue)
     else:
@@ -93,7 +96,10 @@ def scaled_linear(
     mxfp8: bool = False,
     in_blocks: bool = False,
 ) -> None:
-    """The same for an FP8 or INT8 `weight` with float32 `scale` [groups, n]. `x` is quantised in the same groups."""
+    """The same for an FP8 or INT8 `weight` with float32 `scale` [groups, n]. `x` is quantised in the same groups.
+
+    `in_blocks` says that the scales are those of 128 x 128 blocks, as `block_forms` finds.
+    """
     chip = kernel_chip(x)
     if chip is None:
         return scaled_linear_reference(x, weight, scale, norm, epilogue)
@@ -103,7 +109,9 @@ def scaled_linear(
     if len(x) == 1 and group is None:
         return gemv(chip, x, weight, scale, norm, epilogue)
     values, x_scale = quantize_rows(x, weight.dtype, norm, group)
-    if group is None and _is_large(chip, x, weight, epilogue):
+    if (group is None or in_blocks) and wins(chip, len(x), weight, epilogue, in_blocks):
+        layer_product(chip, values, x_scale, weight, scale, epilogue)
+    elif group is None and _is_large(chip, x, weight, epilogue):
         persistent.persistent_product(chip, values, x_scale, weight, scale, epilogue)
     else:
         tiled_product(chip, values, x_scale, weight, scale, epilogue)

@@ -3,17 +3,15 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cache
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from everyflop.hardware.chip import Chip
+from everyflop.kernels.attention_choice import AttentionTile, choose_tiles, padded, tile_planner
 from everyflop.kernels.attention_reference import Gather, attend_gathered, plan_gathers
-from everyflop.kernels.attention_tiles import BLOCKS_PER_SM, MAX_SPARE_FACTOR, TILE_FIELDS, Sequences, TilePlanner
+from everyflop.kernels.attention_tiles import TILE_FIELDS, Sequences, TilePlanner
 from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.launch import (
     MAX_COUNTERS,
@@ -26,18 +24,8 @@ from everyflop.kernels.launch import (
 )
 from everyflop.kernels.prompt_attention import Prompts, attend_prompts, plan_prompts, suits_prompts
 
-# Past this a tile's sums fill the registers, and its operands the shared memory.
-MAX_NARROW_HEAD = 256
-ROOMY_SHARED_BYTES = 160_000
 _TILE_FIELDS = tl.constexpr(TILE_FIELDS)
 _NOTHING = tl.constexpr(float("-inf"))
-
-
-class AttentionTile(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
 
 
 @dataclass(frozen=True)
@@ -53,53 +41,6 @@ class AttentionPlan:
     gathers: dict[Hashable, list[Gather]] = field(default_factory=dict)
     # Likewise for the long chunks that Hopper's own kernel takes.
     prompts: dict[Hashable, Prompts | None] = field(default_factory=dict)
-
-
-def choose_tiles(
-    chip: Chip, queries: Tensor, cache: KVCache, repeatable: bool = False
-) -> tuple[AttentionTile, AttentionTile]:
-    """The short and the long tile. Page numbers take stages too: five keep two blocks of keys in flight."""
-    tokens, heads, head_dim = queries.shape
-    kv_heads = cache.keys.shape[1]
-    planner = tile_planner(chip, heads, kv_heads, queries.dtype, head_dim)
-    short_rows, long_rows = planner.short_rows, planner.long_rows
-    row_bytes = triton.next_power_of_2(head_dim) * queries.element_size()
-    keys = max(16, min(64, 16_384 // row_bytes))
-    if head_dim > MAX_NARROW_HEAD:
-        return wide_tile(chip, short_rows, queries.dtype), wide_tile(chip, long_rows, queries.dtype)
-    if queries.element_size() == 4:
-        return AttentionTile(short_rows, keys, 4, 2), AttentionTile(long_rows, min(keys, 32), 4, 1)
-    long = AttentionTile(long_rows, keys, 4, 3)
-    blocks_per_sm = 1 if repeatable else tokens * kv_heads / chip.sm_count
-    if blocks_per_sm < 0.5:
-        # Few blocks: latency is all that counts, so take the context in as few bites as possible.
-        return AttentionTile(short_rows, 2 * keys, 4, 3), long
-    if short_rows == 16 and head_dim <= 128 and blocks_per_sm > (1.5 if cache.keys.element_size() == 1 else 6):
-        # Many blocks: a lone warp needs no barriers, which matters most when FP8 must be widened too.
-        return AttentionTile(short_rows, 32, 1, 5), long
-    return AttentionTile(short_rows, keys, 4, 3), long
-
-
-def wide_tile(chip: Chip, rows: int, dtype: torch.dtype) -> AttentionTile:
-    warps = 4 if rows == 16 else 8
-    if dtype.itemsize == 4:
-        return AttentionTile(rows, 16, 8, 1)
-    return AttentionTile(rows, 32 if chip.shared_memory_bytes >= ROOMY_SHARED_BYTES else 16, warps, 3)
-
-
-@cache
-def tile_planner(
-    chip: Chip, heads: int, kv_heads: int, dtype: torch.dtype, head_dim: int = 128, window: int | None = None
-) -> TilePlanner:
-    """Wide heads that share keys may be too many for one tile. Then the planner's group is an equal part of them."""
-    group, most_rows = heads // kv_heads, 32 if dtype.itemsize == 4 else 64
-    if is_wide := head_dim > MAX_NARROW_HEAD:
-        most_rows //= 1 if chip.has_wgmma and dtype.itemsize == 2 else 2
-        group = max(size for size in range(1, most_rows + 1) if group % size == 0)
-    rows = max(16, triton.next_power_of_2(group))
-    spare_tiles = triton.cdiv(BLOCKS_PER_SM * chip.sm_count, heads // group)
-    spare_factor = 64 // rows if is_wide else MAX_SPARE_FACTOR
-    return TilePlanner(group, rows, max(rows, most_rows), spare_tiles, spare_factor=spare_factor, window=window)
 
 
 def plan_attention(
@@ -366,8 +307,8 @@ def paged_attention(
     (tokens, heads, key_dim), (_, kv_heads, page_size, head_dim) = queries.shape, cache.values.shape
     planner = tile_planner(chip, heads, kv_heads, queries.dtype, key_dim)
     groups, tail = heads // planner.group, key_dim - head_dim
-    dims, tail_dims = _padded(head_dim), _padded(tail)
-    short, long = tiles or choose_tiles(chip, queries, cache, plan.repeatable)
+    dims, tail_dims = padded(head_dim), padded(tail)
+    short, long = tiles or choose_tiles(chip, planner, queries, cache, plan.repeatable)
     out = queries.new_empty(tokens, heads, head_dim)
 
     long_tiles = plan.long_tiles
@@ -394,7 +335,3 @@ def paged_attention(
                 num_stages=tile.stages,
             )
     return out
-
-
-def _padded(width: int) -> int:
-    return 1 << (max(width, 16) - 1).bit_length()

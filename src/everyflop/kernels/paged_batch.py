@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from everyflop.kernels.attention_choice import tile_planner
 from everyflop.kernels.attention_tiles import MAX_SHORT_QUERY, MAX_SPLITS, MIN_SPLIT_CONTEXT, TILE_FIELDS, Sequences
 from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.launch import kernel_chip, launch
-from everyflop.kernels.paged_attention import AttentionPlan, paged_attention, paged_attention_reference, tile_planner
+from everyflop.kernels.paged_attention import AttentionPlan, paged_attention, paged_attention_reference
 
 BLOCK = 128
 

@@ -30,15 +30,15 @@ def fits(chip: Chip, weight: Tensor, epilogue: Epilogue) -> bool:
     return chip.has_wgmma and aligned and weight.element_size() <= 2 and epilogue.out.element_size() == 2
 
 
+def tile_cost(chip: Chip, m: int, n: int, tile: PersistentTile) -> float:
+    """The results that the busiest SM makes. A narrow tile pays for reading its operands more often."""
+    tiles = -(-m // tile.tokens) * -(-n // tile.rows)
+    return -(-tiles // chip.sm_count) * tile.tokens * tile.rows * (1.0 if tile.rows == 256 else 1.12)
+
+
 def choose_tile(chip: Chip, m: int, n: int) -> PersistentTile:
-    """The tile that wastes least on the last wave. A narrower one pays for reading its operands more often."""
-
-    def cost(tile: PersistentTile, slowdown: float) -> float:
-        waves = triton.cdiv(triton.cdiv(m, tile.tokens) * triton.cdiv(n, tile.rows), chip.sm_count)
-        return waves * tile.tokens * tile.rows * slowdown
-
-    candidates = ((PersistentTile(), 1.0), (PersistentTile(rows=128, stages=5), 1.12))
-    return min(candidates, key=lambda candidate: cost(*candidate))[0]
+    """The tile that wastes least on the last wave."""
+    return min(PersistentTile(), PersistentTile(rows=128, stages=5), key=lambda tile: tile_cost(chip, m, n, tile))
 
 
 @triton.jit

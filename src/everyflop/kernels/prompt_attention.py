@@ -12,18 +12,17 @@ import triton.language as tl
 from torch import Tensor
 
 from everyflop.hardware.chip import Chip
+from everyflop.kernels.attention_choice import padded
 from everyflop.kernels.attention_problem import AttentionProblem, reach
-from everyflop.kernels.attention_tiles import MAX_SHORT_QUERY, Sequences
+from everyflop.kernels.attention_tiles import MAX_GRAPH_TOKENS, MAX_SHORT_QUERY, Sequences
 from everyflop.kernels.cuda.hopper_attention import hopper_attention
 from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.launch import await_inputs, launch
 
-# Steps of up to this many tokens are replayed from graphs.
-MAX_GRAPH_TOKENS = 2048
 SCRATCH_BYTES = 128 << 20
 # The copy pays if each key is then read by this many queries, and the extra launch if there is this much work.
 MIN_READS_PER_KEY = 192
-MIN_FLOP = 15e9
+MIN_FLOP = 30e9
 RUN_KEYS = 64
 # Few sizes of scratch, so that its memory and its tensor maps serve step after step.
 SCRATCH_STEP_KEYS = 2048
@@ -138,7 +137,7 @@ def attend_prompts(
             (len(prompts.runs), count),
             *(cache.keys, cache.values, page_table, page_table.stride(0), prompts.runs, keys, values),
             *(first, prompts.key_capacity, cache.value_scale),
-            *(page_size, cache.keys.stride(0), head_dim, triton.next_power_of_2(head_dim), RUN_KEYS),
+            *(page_size, cache.keys.stride(0), head_dim, padded(head_dim), RUN_KEYS),
             PDL=chip.has_dependent_launch,
         )
         heads = slice(first * group, (first + count) * group)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from everyflop.core.errors import InputError
 from everyflop.core.step import StepPlan
+from everyflop.kernels.attention_choice import tile_planner
 from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.kv_cache import KVCache
 from everyflop.kernels.launch import kernel_chip
 from everyflop.kernels.norm import Norm, rms_norm_reference
-from everyflop.kernels.paged_attention import tile_planner
 from everyflop.layers.batch import Batch
 from everyflop.layers.layer import Layer
 from everyflop.layers.weights import Weight

@@ -14,9 +14,6 @@ from everyflop.kernels.paged_attention import AttentionPlan
 from everyflop.layers.batch import Batch
 from everyflop.runner.transfer import aligned_offsets, staging_words
 
-# Past this, a step runs longer than the host needs to launch its kernels one by one.
-MAX_GRAPH_TOKENS = 2048
-
 
 def bucket_sizes(max_tokens: int) -> list[int]:
     """Below 128 tokens a step is weight streaming and padding is nearly free. Above, products work in tiles of 128."""

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from everyflop.core.step import SamplePlan, StepPlan
+from everyflop.kernels.attention_choice import tile_planner
 from everyflop.kernels.kv_cache import KVCache, StateCache
 from everyflop.kernels.launch import kernel_chip
-from everyflop.kernels.paged_attention import tile_planner
 from everyflop.models.adapters import Adapter, place_adapter
 from everyflop.models.decoder import Decoder
 from everyflop.models.layer_specs import DeltaSpec

@@ -4,9 +4,10 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from everyflop.core.errors import EveryflopError
@@ -18,8 +19,7 @@ TENSOR_MAP_BYTES = 128
 _SUM_TYPES = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 
 
-@dataclass(frozen=True)
-class TensorMap:
+class TensorMap(NamedTuple):
     """What TMA needs to move boxes of `box_rows` rows of 128 bytes. Dimensions run innermost first.
 
     The first is contiguous; `strides` has the other three's, in bytes. `sum_type` is for a map that TMA adds to.
@@ -68,7 +68,7 @@ class CudaKernel:
             return
         values = [_encode(arg) if isinstance(arg, TensorMap) else as_c_value(arg) for arg in args]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        stream = torch.cuda.current_stream().cuda_stream
+        stream = triton.runtime.driver.active.get_current_stream(device)
         shape = (*grid, 1, 1, self.threads, 1, 1)
         _call("cuLaunchKernel", function, *shape, self.shared_bytes, stream, ctypes.addressof(pointers), 0)
 

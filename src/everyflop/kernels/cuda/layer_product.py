@@ -2,20 +2,24 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from everyflop.core.gates import SILU, UNGATED
 from everyflop.hardware.chip import Chip
+from everyflop.kernels import persistent_product as persistent
 from everyflop.kernels.cuda.products import BLOCK_SCALED, FP8, PERSISTENT, write_step
 from everyflop.kernels.epilogue import Epilogue
-from everyflop.kernels.persistent_product import fits
 
 SCALE_BLOCK = 128
+# How much sooner a full wave of tiles ends than in Triton. With no gate and no blocks the kernels tie.
+FP8_GATED_GAIN, BLOCK_GAIN = 1.05, 2.5
+# For each byte of a weight's type. Below it, a dependent launch is worth more than the gain.
+MIN_FLOP = 1e11
 
 
 def block_forms(weight: Tensor, scale: Tensor) -> tuple[bool, bool]:
     """Whether `scale` [groups, n] is one for each block of 128 x 128: of `weight`, and of its even and its odd rows."""
-    if weight.is_meta or weight.dtype != torch.float8_e4m3fn or weight.shape[1] != len(scale) * SCALE_BLOCK:
+    grouped = len(scale) > 1 and weight.shape[1] == len(scale) * SCALE_BLOCK
+    if weight.is_meta or weight.dtype != torch.float8_e4m3fn or not grouped:
         return False, False
 
     def in_runs(part: Tensor) -> bool:
@@ -24,15 +28,21 @@ def block_forms(weight: Tensor, scale: Tensor) -> tuple[bool, bool]:
     return in_runs(scale), in_runs(scale[:, 0::2]) and in_runs(scale[:, 1::2])
 
 
-def usefulness(chip: Chip, m: int, weight: Tensor, epilogue: Epilogue) -> float:
-    """The share of the chip's time that goes to real tiles, or 0 for a layer that the kernels cannot compute."""
-    if not fits(chip, weight, epilogue) or epilogue.bias is not None or epilogue.gated not in (UNGATED, SILU):
-        return 0.0
-    if epilogue.gated and epilogue.accumulate:
-        return 0.0
-    height, width, clusters = FP8.tile_m * FP8.cluster, FP8.tile_n, chip.sm_count // FP8.cluster
-    waves = cdiv(cdiv(m, height) * cdiv(len(weight), width), clusters)
-    return m * len(weight) / max(1, waves * clusters * height * width)
+def wins(chip: Chip, m: int, weight: Tensor, epilogue: Epilogue, in_blocks: bool = False) -> bool:
+    """Whether these kernels can compute the layer, and sooner than the engine's others."""
+    is_large = 2 * m * weight.numel() >= MIN_FLOP * weight.element_size()
+    if not (in_blocks or (epilogue.gated and is_large)):
+        return False
+    plain = epilogue.bias is None and epilogue.gated in (UNGATED, SILU) and not (epilogue.gated and epilogue.accumulate)
+    if not (plain and weight.is_floating_point() and persistent.fits(chip, weight, epilogue)):
+        return False
+    n, tile = len(weight), FP8.tile_m * FP8.tile_n
+    pairs = -(-m // (FP8.tile_m * FP8.cluster)) * -(-n // FP8.tile_n)
+    cost = -(-pairs // (chip.sm_count // FP8.cluster)) * tile
+    if in_blocks:
+        return cost <= BLOCK_GAIN * m * n / chip.sm_count
+    gain = FP8_GATED_GAIN if weight.element_size() == 1 else 1
+    return cost <= gain * persistent.tile_cost(chip, m, n, persistent.choose_tile(chip, m, n))
 
 
 def layer_product(
