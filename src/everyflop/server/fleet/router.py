@@ -24,6 +24,8 @@ _CALL_TIMEOUT_S = 30
 # It covers a whole stream, and the router's own half hour would cut long ones.
 _REQUEST_TIMEOUT_S = 24 * 3600
 _SESSION_IDLE_S = 600
+# What the router prints at every start and stop, whatever its log level.
+_ROUTINE = re.compile(rb"^DEBUG:|queue processor shutting down")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -132,6 +134,5 @@ class Router(Member):
 def _relay(output: IO[bytes]) -> None:
     with output:
         for line in output:
-            # The router prints these at every log level.
-            if not line.startswith(b"DEBUG:"):
+            if not _ROUTINE.search(line):
                 log.warning("[router] %s", _COLOUR.sub("", line.decode(errors="replace")).rstrip())
