@@ -10,15 +10,13 @@ The products are in float16 whatever the model's type. Where keys are alike a ch
 would leave errors of a tenth. Keys and queries have unit length, so only the values need to be within float16's range.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from everyflop.hardware.chip import Chip
-from everyflop.kernels.delta_problem import LENGTH_EPS, MIN_LOG_DECAY, DeltaHeads, DeltaInputs, read_controls, shape_of
+from everyflop.kernels.delta_problem import LENGTH_EPS, MIN_LOG_DECAY, DeltaHeads, DeltaInputs, open_controls, shape_of
 from everyflop.kernels.launch import await_inputs, launch
 from everyflop.kernels.state_rows import STORES, open_row, open_segment, row_count
 
@@ -27,20 +25,8 @@ CHUNK = tl.constexpr(1 << CHUNK_BITS.value)
 MAX_KEY_SIZE = 128
 
 
-class ScanTile(NamedTuple):
-    """A block owns `values` columns of a head's matrix."""
-
-    values: int
-    warps: int
-    stages: int
-
-
 def has_tiles(inputs: DeltaInputs, matrices: Tensor) -> bool:
     return inputs.qkv.element_size() == 2 and matrices.shape[2] <= MAX_KEY_SIZE
-
-
-def choose_tile(chip: Chip, value_size: int) -> ScanTile:
-    return ScanTile(min(64, _block(value_size)), 4, 3 if chip.shared_memory_bytes > 200_000 else 2)
 
 
 def _block(size: int) -> int:
@@ -100,7 +86,9 @@ def _solve_chunks_kernel(
     inputs = qkv + tokens[:, None] * (2 * KEY_HEADS * K + HEADS * V) + key_head * K + dims
     queries, query_scales = _load_rows(inputs, inside[:, None] & (dims < K))
     keys, key_scales = _load_rows(inputs + KEY_HEADS * K, inside[:, None] & (dims < K))
-    strengths, log_decays = read_controls(controls + tokens * CONTROL_STRIDE + head, rate, step_bias, inside, HEADS)
+    controls += tokens * CONTROL_STRIDE + head
+    logits, steps = tl.load(controls, mask=inside, other=0.0), tl.load(controls + HEADS, mask=inside, other=0.0)
+    strengths, log_decays = open_controls(logits, steps, rate, step_bias)
     if head % (HEADS // KEY_HEADS) == 0:
         unit_cells = units + (chunk * KEY_HEADS + key_head) * (2 * CHUNK * K_BLOCK) + places[:, None] * K_BLOCK + dims
         tl.store(unit_cells, queries * query_scales[:, None])
@@ -226,7 +214,6 @@ def delta_chunks(
     state_rows: Tensor,
     out: Tensor,
     short: int,
-    tile: ScanTile | None = None,
 ) -> None:
     """Does the sequences of more than `short` tokens, and leaves their outputs to be normalised."""
     shape, qkv, pdl = shape_of(inputs, matrices), inputs.qkv, chip.has_dependent_launch
@@ -246,16 +233,16 @@ def delta_chunks(
         *(inputs.controls.stride(0), *shape, key_block),
         PDL=pdl,
     )
-    tile = tile or choose_tile(chip, shape.value_size)
-    slices = triton.cdiv(shape.value_size, tile.values)
+    value_block = min(64, _block(shape.value_size))
+    slices = triton.cdiv(shape.value_size, value_block)
     at_once = min(len(state_rows), len(qkv) // (short + 1), triton.cdiv(3 * chip.sm_count, slices * shape.heads))
     launch(
         _scan_chunks_kernel,
         (slices, shape.heads, at_once),
         *(qkv, *scratch, out, matrices, matrices.stride(0), state_rows, len(state_rows), short + 1),
-        *(*shape, key_block, tile.values),
+        *(*shape, key_block, value_block),
         ROW_BLOCK=max(512, triton.next_power_of_2(len(state_rows))),
         PDL=pdl,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        # A third stage would leave room for only one block on an SM.
+        num_stages=2,
     )

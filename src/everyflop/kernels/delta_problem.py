@@ -52,12 +52,9 @@ def shape_of(inputs: DeltaInputs, matrices: Tensor) -> DeltaShape:
 
 
 @triton.jit
-def read_controls(
-    controls: tl.tensor, rate: tl.tensor, step_bias: tl.tensor, inside: tl.tensor, HEADS: tl.constexpr
-) -> tl.tuple:
+def open_controls(logit: tl.tensor, step: tl.tensor, rate: tl.tensor, step_bias: tl.tensor) -> tl.tuple:
     """The strength, and the logarithm of the decay."""
-    strength = tl.sigmoid(tl.load(controls, mask=inside, other=0.0).to(tl.float32))
-    step = tl.load(controls + HEADS, mask=inside, other=0.0).to(tl.float32) + step_bias
+    strength, step = tl.sigmoid(logit.to(tl.float32)), step.to(tl.float32) + step_bias
     small = tl.exp(-tl.abs(step))
     # The heads that remember longest have the smallest steps, whose digits log(1 + small) would lose.
     bend = tl.where(small < 0.03, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), tl.log(1 + small))

@@ -11,7 +11,7 @@ from everyflop.kernels.delta_problem import (
     DeltaHeads,
     DeltaInputs,
     delta_rule_reference,
-    read_controls,
+    open_controls,
     shape_of,
 )
 from everyflop.kernels.gated_norm import gate_heads, gated_norm_in_place
@@ -23,6 +23,22 @@ MAX_SHORT_STEP = 32
 # In a longer step, the sequences that still go a token at a time: those that decode, or verify drafts.
 MAX_SHORT_ROW = 8
 MAX_ROW_BLOCKS = 128
+
+
+@triton.jit
+def _read_token(
+    starts: tl.tuple, token: tl.tensor, exists: tl.tensor, in_key: tl.tensor, in_value: tl.tensor, strides: tl.tuple
+) -> tl.tuple:
+    """Called a token ahead, so that no load waits behind a barrier."""
+    queries, keys, values, gates, logits, steps = starts
+    return (
+        tl.load(queries + token * strides[0], mask=in_key & exists, other=0.0),
+        tl.load(keys + token * strides[0], mask=in_key & exists, other=0.0),
+        tl.load(values + token * strides[0], mask=in_value & exists, other=0.0),
+        tl.load(gates + token * strides[1], mask=in_value & exists, other=0.0),
+        tl.load(logits + token * strides[2], mask=exists, other=0.0),
+        tl.load(steps + token * strides[2], mask=exists, other=0.0),
+    )
 
 
 @triton.jit(do_not_specialize=["rows", "longest"])
@@ -53,12 +69,14 @@ def _delta_tokens_kernel(
     head, row = tl.program_id(0), tl.program_id(1)
     key_dims, value_dims = tl.arange(0, K_BLOCK), tl.arange(0, V_BLOCK)
     in_key, in_value = key_dims < K, value_dims < V
-    key_start, value_columns = head // (HEADS // KEY_HEADS) * K, head * V + value_dims
+    queries, value_columns = qkv + head // (HEADS // KEY_HEADS) * K + key_dims, head * V + value_dims
+    values, logits = qkv + 2 * KEY_HEADS * K + value_columns, controls + head
+    starts = queries, queries + KEY_HEADS * K, values, gate + value_columns, logits, logits + HEADS
+    strides = 2 * KEY_HEADS * K + HEADS * V, GATE_STRIDE, CONTROL_STRIDE
     matrices += head * (K * V) + value_dims[None, :]
     cells = key_dims[:, None] * V
     in_matrix = in_key[:, None] & in_value[None, :]
     rate, step_bias = tl.load(rates + head), tl.load(step_biases + head)
-    weight = tl.load(norm_weight + value_dims, mask=in_value, other=0.0)
 
     count = row_count(table, row, rows)
     while count > 0:
@@ -67,29 +85,26 @@ def _delta_tokens_kernel(
             # No other block of the step writes this matrix, so it can arrive while the kernels before this one run.
             state = tl.load(matrices + source * entry_stride + cells, mask=in_matrix & (source >= 0), other=0.0)
             await_inputs(PDL)
-            start = 0
+            coming, done = _read_token(starts, first, True, in_key, in_value, strides), 0
+            weight = tl.load(norm_weight + value_dims, mask=in_value, other=0.0)
             for segment in range(STORES + 1):
-                end, destination = open_segment(table, row, segment, start, count)
-                for position in range(start, end):
-                    token = first + position
-                    inputs = qkv + token * (2 * KEY_HEADS * K + HEADS * V)
-                    query = tl.load(inputs + key_start + key_dims, mask=in_key, other=0.0).to(tl.float32)
-                    key = tl.load(inputs + key_start + KEY_HEADS * K + key_dims, mask=in_key, other=0.0).to(tl.float32)
-                    value = tl.load(inputs + 2 * KEY_HEADS * K + value_columns, mask=in_value, other=0.0)
-                    gates = tl.load(gate + token * GATE_STRIDE + value_columns, mask=in_value, other=0.0)
-                    control = controls + token * CONTROL_STRIDE + head
-                    strength, log_decay = read_controls(control, rate, step_bias, True, HEADS)
-
+                end, destination = open_segment(table, row, segment, done, count)
+                # Not `range(done, end)`: Triton drops a loop's variable that only bounds an inner `for`.
+                while done < end:
+                    query, key, value, gates, logit, step = coming
+                    coming = _read_token(starts, first + done + 1, done + 1 < count, in_key, in_value, strides)
+                    strength, log_decay = open_controls(logit, step, rate, step_bias)
+                    query, key = query.to(tl.float32), key.to(tl.float32)
                     query *= tl.rsqrt((tl.sum(query * query) + LENGTH_EPS) * K)
                     key *= tl.rsqrt(tl.sum(key * key) + LENGTH_EPS)
                     state *= tl.exp(log_decay)
                     write = strength * (value.to(tl.float32) - tl.sum(state * key[:, None], 0))
                     state += key[:, None] * write[None, :]
                     result = gate_heads(tl.sum(state * query[:, None], 0), gates, weight, eps, V)
-                    tl.store(out + token * (HEADS * V) + value_columns, result, mask=in_value)
+                    tl.store(out + (first + done) * (HEADS * V) + value_columns, result, mask=in_value)
+                    done += 1
                 if destination >= 0:
                     tl.store(matrices + destination * entry_stride + cells, state, mask=in_matrix)
-                start = end
         row += tl.num_programs(1)
         count = row_count(table, row, rows)
     # A block with nothing to do waits too: the next kernel takes this one's end for the end of all before it.
@@ -104,8 +119,6 @@ def delta_tokens(
     state_rows: Tensor,
     out: Tensor,
     longest: int,
-    warps: int | None = None,
-    registers: int | None = None,
 ) -> None:
     """Does the sequences of at most `longest` tokens. A block keeps a head's whole matrix in its registers."""
     shape = shape_of(inputs, matrices)
@@ -117,8 +130,7 @@ def delta_tokens(
         *(matrices, matrices.stride(0), state_rows, len(state_rows), longest),
         *(inputs.gate.stride(0), inputs.controls.stride(0), *shape, key_block, value_block),
         PDL=chip.has_dependent_launch,
-        num_warps=warps or min(max(key_block * value_block // 4096, 1), 16),
-        maxnreg=registers,
+        num_warps=min(max(key_block * value_block // 4096, 1), 16),
     )
 
 
