@@ -7,10 +7,16 @@ import pytest
 from everyflop.core.groups import LayerGroups
 from everyflop.core.request import Request
 from everyflop.core.sampling import SamplingParams
+from everyflop.scheduler import memory
 from everyflop.scheduler.scheduler import Limits
 from tests.scheduler.simulation import VOCABULARY, Simulation, solo_run
 
 _ids = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def short_prompt_tail(monkeypatch):
+    monkeypatch.setattr(memory, "PROMPT_TAIL_TOKENS", 8)
 
 
 def text(length, seed=0):
@@ -127,13 +133,21 @@ def test_a_hit_falls_back_to_where_the_window_is_still_cached():
     simulation = Simulation(Limits(1, 64, 64, 200, 4, groups=LayerGroups(1, 2, 8)))
     assert simulation.run(request(text(41)), request(text(41))) == [0, 40]
     simulation.add(probe := request(text(41)))
-    memory = simulation.scheduler.memory
-    keys = memory.prefix_keys(simulation.scheduler.sequences[probe.id], 40, 0)
-    memory.pool.discard(keys[2] + bytes([1]))
-    memory.pool.discard(keys[8] + bytes([2]))
-    assert list(memory.cached_ends(keys)) == [8, 7, 6, 5, 2, 1, 0]
+    paged = simulation.scheduler.memory
+    keys = paged.prefix_keys(simulation.scheduler.sequences[probe.id], 40, 0)
+    paged.pool.discard(keys[2] + bytes([1]))
+    paged.pool.discard(keys[8] + bytes([2]))
+    assert list(paged.cached_ends(keys)) == [8, 7, 6, 5, 2, 1, 0]
     simulation.run()
     assert simulation.cached[probe.id] == 32
+
+
+def test_window_pages_do_not_crowd_earlier_prompts_out_of_the_cache():
+    # Each prompt has 25 pages in each of five groups.
+    simulation = Simulation(Limits(1, 16, 128, 300, 4, groups=LayerGroups(1, 4, 8)))
+    simulation.run(*(request(text(100, seed)) for seed in range(4)))
+    assert simulation.run(request(text(100, 0)), request(text(94, 1) + text(6, 9))) == [96, 92]
+    assert simulation.run(*(request(text(50, 3) + text(50, seed)) for seed in (5, 6))) == [0, 48]
 
 
 def test_state_is_found_after_a_prompt_an_answer_and_where_two_prompts_part():

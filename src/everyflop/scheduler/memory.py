@@ -12,6 +12,9 @@ from everyflop.core.step import NO_STATE, Ints
 from everyflop.scheduler.pages import KEY_BYTES, PagePool, chain_hash
 from everyflop.scheduler.table import NO_SLOT, Sequence, SlotTable
 
+# A prompt often leaves an earlier one near its end: at another question, or where a chat template rewrites a turn.
+PROMPT_TAIL_TOKENS = 512
+
 
 class CacheListener(Protocol):
     """Hears which of the first group's pages can be found."""
@@ -90,11 +93,12 @@ class PagedMemory:
         firsts = (done - (self.groups.window - 1)) // self.page_size
         for index in (firsts > table.window_firsts[slots]).nonzero()[0].tolist():
             slot, first = slots.item(index), firsts.item(index)
-            if table.sequences[slot].published < first:
-                self.publish(table.sequences[slot], done.item(index))
-            self.pool.release(
-                table.pages[self.groups.full :, slot, table.window_firsts[slot] : first].T.ravel().tolist()
-            )
+            sequence, behind = table.sequences[slot], range(table.window_firsts.item(slot), first)
+            if sequence.published < first:
+                self.publish(sequence, done.item(index))
+            self.pool.release(table.pages[self.groups.full :, slot, behind.start : first].T.ravel().tolist())
+            if self.groups.full and self.prefix_caching and 2 * self.pool.free_count < self.pool.size:
+                self._thin_out(sequence, behind)
             table.window_firsts[slot] = first
 
     def prefix_keys(self, sequence: Sequence, tokens: int, rotation_offset: int) -> list[bytes]:
@@ -174,6 +178,7 @@ class PagedMemory:
             row = group * self._by_group.shape[1] + slot * self._width
             self._changed.append(np.arange(row + first, row + end))
         if self.groups.windowed:
+            sequence.shared_ends = prefix.end, len(self.pool.find(sequence.page_keys[1:]))
             table.window_firsts[slot], table.window_ends[slot] = self._window_start(prefix.end), chunk_end
         table.page_counts[slot], table.computed[slot] = all_pages, computed
         sequence.published = prefix.end
@@ -227,6 +232,17 @@ class PagedMemory:
     def _window_start(self, page: int) -> int:
         """The first page that the first token of `page` can see."""
         return max(0, page * self.page_size - self.groups.window + 1) // self.page_size
+
+    def _thin_out(self, sequence: Sequence, behind: range) -> None:
+        """Free window pages unless a prompt is likely to start from them. They would crowd out the full group's."""
+        prompt_length = self._table.prompt_lengths.item(sequence.slot)
+        tail = self._window_start((prompt_length - PROMPT_TAIL_TOKENS) // self.page_size)
+        kept = [range(tail, prompt_length // self.page_size)]
+        kept += [range(self._window_start(end), end) for end in sequence.shared_ends]
+        keys = [sequence.page_keys[page + 1] for page in behind if not any(page in span for span in kept)]
+        for group in self._window_groups:
+            for key in group_keys(keys, group):
+                self.pool.discard(key)
 
     def _extend(self, groups: range, held_ends: Ints, slots: Ints, ends: Ints) -> None:
         firsts = held_ends[slots]

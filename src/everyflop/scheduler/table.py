@@ -23,6 +23,8 @@ class Sequence:
     # The root key, then one for each full page hashed so far. The first `published` pages are findable.
     page_keys: list[bytes] = field(default_factory=list)
     published: int = 0
+    # The counts of pages, when it was admitted, that it could skip and that the full group alone had.
+    shared_ends: tuple[int, ...] = ()
     # The key of its latest snapshot of recurrent state past the prompt, which the next one replaces.
     rolling_key: bytes | None = None
 
