@@ -72,6 +72,7 @@ def test_repeats_next_turns_and_shared_starts_hit_the_cache(folders, name):
     assert_match_transformers(folders[name], [first, *results])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_preempted_requests_match_transformers(folders, name):
     pages = {"mistral": 7, "gemma3": 22, "gemma4": 12, "qwen3.5": 9}[name]
@@ -94,6 +95,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(folders, name, always_dr
     assert_match_transformers(folders[name], results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "draft"), [("qwen3.5", "mistral"), ("llama", "qwen3.5"), ("mistral", "llama")])
 def test_a_draft_model_of_another_kind_changes_no_output(folders, name, draft, always_drafting):
     speculative = {"model": str(folders[draft]), "num_speculative_tokens": 3}
