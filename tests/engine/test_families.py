@@ -32,7 +32,7 @@ LINEAR_WHERE_FULL = {
 MODELS = {
     "mixtral": ("mixtral", {}),
     "qwen3_moe": ("qwen3_moe", {"mlp_only_layers": [0], "num_hidden_layers": 3}),
-    "gpt_oss": ("gpt_oss", {"swiglu_limit": 1.5}),
+    "gpt_oss": ("gpt_oss", {}),
     "deepseek_v2": ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}),
     "deepseek_v3": ("deepseek_v3", {"rope_parameters": YARN}),
     "gemma3": ("gemma3_text", {"rope_parameters": LINEAR_WHERE_FULL, "tie_word_embeddings": True}),
@@ -146,6 +146,7 @@ def test_published_configs_give_the_parameters_that_transformers_counts_or_a_ref
                 read_spec(tmp_path)
             continue
         spec, config = read_spec(tmp_path), transformers.AutoConfig.from_pretrained(tmp_path)
+        assert spec.max_context == config.get_text_config().max_position_embeddings, path.name
         with torch.device("meta"):
             model = transformers.AutoModel.from_config(config.get_text_config())
         sizes = (weight.numel() for name, weight in model.named_parameters() if weight.ndim > 1 and "bias" not in name)

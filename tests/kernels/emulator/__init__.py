@@ -50,7 +50,7 @@ def encode(tensor):
     return (ctypes.c_int64 * 10)(tensor.address, tensor.item_bytes, *tensor.sizes, *tensor.strides, tensor.box_rows)
 
 
-def run(kernel, *args, grid):
+def run(kernel, *args, grid, launch_pdl=False):
     values = [encode(arg) if isinstance(arg, TensorMap) else as_c_value(arg) for arg in args]
     failure = build(kernel)(*grid, len(values), (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values)))
     assert failure is None, f"{kernel.name}: {failure.decode()}"

@@ -37,6 +37,27 @@ inline u32 shared_address(const void* pointer) {
 inline u32 pack_halves(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float load_early(const float* address) { return *address; }
+inline Chunk load_fresh(const Chunk* address) {
+  machine::require(u64(address) % 16 == 0, "a misaligned load");
+  return *address;
+}
+inline Chunk load_once(const Chunk* address) { return load_fresh(address); }
+template <int COUNT>
+void load_words(u32 (&words)[COUNT], const u32* address) { memcpy(words, address, sizeof words); }
+inline void await_inputs() {}
+inline u32 and_or(u32 a, u32 b, u32 c) { return a & b | c; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+
+inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [=](int shift) { return fmaf(from_half(a >> shift), from_half(b >> shift), from_half(c >> shift)); };
+  return pack_halves(half(0), half(16));
+}
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= u32(u8((u64(high) << 32 | low) >> 8 * (selectors >> 4 * i & 7))) << 8 * i;
+  return picked;
+}
 
 inline void copy_async(void* shared, const void* global, bool valid) {
   machine::require((shared_address(shared) | u64(global)) % 16 == 0, "a misaligned cp.async");

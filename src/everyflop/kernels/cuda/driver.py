@@ -59,7 +59,8 @@ class CudaKernel:
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         return partial(self.run, grid=grid)
 
-    def run(self, *args: Any, grid: tuple[int], warmup: bool = False) -> None:
+    def run(self, *args: Any, grid: tuple[int], warmup: bool = False, launch_pdl: bool = False) -> None:
+        """With `launch_pdl` the kernel may start before its predecessor ends, and must call `await_inputs`."""
         self.binary()  # First, because it says what to install if the bindings are missing.
         device = torch.cuda.current_device()
         _use_context(device)
@@ -69,14 +70,17 @@ class CudaKernel:
         values = [_encode(arg) if isinstance(arg, TensorMap) else as_c_value(arg) for arg in args]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         stream = triton.runtime.driver.active.get_current_stream(device)
+        if launch_pdl:
+            settings = _dependent_launch(grid[0], self.threads, self.shared_bytes, stream)
+            return _call("cuLaunchKernelEx", settings, function, ctypes.addressof(pointers), 0)
         shape = (*grid, 1, 1, self.threads, 1, 1)
         _call("cuLaunchKernel", function, *shape, self.shared_bytes, stream, ctypes.addressof(pointers), 0)
 
 
 def as_c_value(arg: Any) -> Any:
-    """A tensor becomes its address and an int a 32-bit int. Anything else is already a ctypes value."""
-    if isinstance(arg, Tensor):
-        return ctypes.c_void_p(arg.data_ptr())
+    """A tensor becomes its address, None a null pointer and an int a 32-bit int. Anything else is a ctypes value."""
+    if arg is None or isinstance(arg, Tensor):
+        return ctypes.c_void_p(None if arg is None else arg.data_ptr())
     return ctypes.c_int(arg) if isinstance(arg, int) else arg
 
 
@@ -110,6 +114,19 @@ def _load(kernel: CudaKernel, device: int) -> Any:
     limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
     return function
+
+
+@lru_cache(maxsize=4096)
+def _dependent_launch(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    driver = _driver()
+    attribute, settings = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    settings.gridDimX, settings.gridDimY, settings.gridDimZ = blocks, 1, 1
+    settings.blockDimX, settings.blockDimY, settings.blockDimZ = threads, 1, 1
+    settings.sharedMemBytes, settings.hStream = shared_bytes, stream
+    settings.attrs, settings.numAttrs = [attribute], 1
+    return settings
 
 
 @lru_cache(maxsize=4096)

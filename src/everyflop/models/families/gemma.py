@@ -78,7 +78,9 @@ def gemma4(config: Fields) -> ModelSpec:
 
 def _model(config: Fields, layers: list[LayerSpec]) -> ModelSpec:
     cap = config.number("final_logit_softcapping") if config.get("final_logit_softcapping") is not None else None
-    return replace(read_model(config, layers), post_norms=True, scaled_embedding=True, logit_cap=cap)
+    # Gemma's max_position_embeddings already counts what scaling adds.
+    context = config.count("max_position_embeddings")
+    return replace(read_model(config, layers), max_context=context, post_norms=True, scaled_embedding=True, logit_cap=cap)
 
 
 def _mlp(config: Fields) -> MlpSpec:

@@ -37,6 +37,52 @@ DEVICE float load_early(const float* address) {
   return value;
 }
 
+// For what no kernel of the step writes and no other thread reads, so it need not pass through L1 or stay in L2.
+DEVICE Chunk load_once(const Chunk* address) {
+  Chunk chunk;
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(chunk.pairs[0]), "=r"(chunk.pairs[1]), "=r"(chunk.pairs[2]), "=r"(chunk.pairs[3])
+               : "l"(address), "l"(policy));
+  return chunk;
+}
+
+DEVICE void load_words(u32 (&words)[1], const u32* address) {
+  asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(words[0]) : "l"(address));
+}
+
+DEVICE void load_words(u32 (&words)[2], const u32* address) {
+  asm volatile("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address));
+}
+
+// For what the previous kernel wrote: it cannot move above `await_inputs`.
+DEVICE Chunk load_fresh(const Chunk* address) {
+  Chunk chunk;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.pairs[0]), "=r"(chunk.pairs[1]), "=r"(chunk.pairs[2]), "=r"(chunk.pairs[3])
+               : "l"(address));
+  return chunk;
+}
+
+// As in launch.py: lets the next kernel start, and waits for the previous one to end.
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// (a & b) | c. Given two constants, the compiler would use two instructions.
+DEVICE u32 and_or(u32 a, u32 b, u32 c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // Copies 16 bytes from global to shared memory without a register in between. Unless `valid`, it writes zeros.
 DEVICE void copy_async(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),

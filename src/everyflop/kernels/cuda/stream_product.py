@@ -1,0 +1,73 @@
+"""Launches the product for up to 16 tokens, which streams BF16 or 4-bit weights straight to the tensor cores."""
+
+import ctypes
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from everyflop.hardware.chip import Chip
+from everyflop.kernels.cuda.driver import CudaKernel
+from everyflop.kernels.epilogue import Epilogue
+from everyflop.kernels.launch import INTERPRETER, launch
+from everyflop.kernels.norm import Norm, rms_norm
+from everyflop.kernels.packing import Packed
+
+MAX_TOKENS = 16
+UNIT_COLUMNS = 64
+
+
+class StreamTile(NamedTuple):
+    """Each warp keeps `depth` units of 64 columns in flight. `blocks` an SM bounds the registers."""
+
+    warps: int
+    depth: int
+    blocks: int
+
+
+def choose_tile(chip: Chip, blocks: int, k: int, tokens: int, packed: bool) -> StreamTile:
+    return StreamTile(16, 4, 1) if packed and blocks < 2 * chip.sm_count else StreamTile(8, 2, 2)
+
+
+def suits(chip: Chip, x: Tensor, weight: Tensor | Packed, epilogue: Epilogue) -> bool:
+    halves = [x, epilogue.out, *([] if epilogue.bias is None else [epilogue.bias])]
+    if chip is INTERPRETER or len(x) > MAX_TOKENS or any(each.dtype != torch.bfloat16 for each in halves):
+        return False
+    if isinstance(weight, Packed):
+        scales = (torch.int8, torch.uint8) if weight.fp4 else (torch.bfloat16,)
+        if weight.scale.dtype not in scales or (weight.zeros is not None and weight.zeros.dtype != torch.uint8):
+            return False
+    return weight.shape[0] % _rows(weight) == 0 and weight.shape[1] % UNIT_COLUMNS == 0
+
+
+def stream_product(
+    chip: Chip, x: Tensor, weight: Tensor | Packed, norm: Norm | None, epilogue: Epilogue, tile: StreamTile | None = None
+) -> None:
+    if norm and norm.weight.dtype != x.dtype:
+        x, norm = rms_norm(x, norm), None
+    (n, k), rows, token_tiles = weight.shape, _rows(weight), -(-len(x) // 8)
+    tile = tile or choose_tile(chip, n // rows, k, len(x), isinstance(weight, Packed))
+    matrix, form = (weight, None, None, None), {"BITS": 16}
+    if isinstance(weight, Packed):
+        matrix = weight[:4]
+        form = {"BITS": 4, "GROUP": weight.group, "FP4": int(weight.fp4), "ZEROS": int(weight.zeros is not None)}
+        form["EXPONENT_SCALES"] = int(weight.scale.dtype == torch.uint8)
+    kernel = CudaKernel.of(
+        *("stream_product.cu", "stream_product", chip, 32 * tile.warps, 4 * tile.warps * 8 * token_tiles * (rows + 2)),
+        K=k,
+        TOKEN_TILES=token_tiles,
+        WARPS=tile.warps,
+        DEPTH=tile.depth,
+        BLOCKS_PER_SM=tile.blocks,
+        NORM=int(norm is not None),
+        GATE=int(epilogue.gated),
+        ACCUMULATE=int(epilogue.accumulate),
+        **form,
+    )
+    norm_weight, eps = norm or (None, 0.0)
+    arguments = x, len(x), *matrix, norm_weight, ctypes.c_float(eps), epilogue.bias, epilogue.out, n
+    launch(kernel, (n // rows,), *arguments, **({"launch_pdl": True} if chip.has_dependent_launch else {}))
+
+
+def _rows(weight: Tensor | Packed) -> int:
+    return 32 if isinstance(weight, Packed) else 16
