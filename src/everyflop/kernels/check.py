@@ -20,6 +20,7 @@ from everyflop.kernels.check_experts import expert_cases
 from everyflop.kernels.check_library import library_cases
 from everyflop.kernels.check_products import layer_product_cases
 from everyflop.kernels.check_resources import Resources, resources_of
+from everyflop.kernels.check_stream import stream_cases
 from everyflop.kernels.launch import compiling_ahead, compiling_for
 
 
@@ -40,7 +41,7 @@ class Validated(NamedTuple):
 
 def cases_for(chip: Chip, names: tuple[str, ...] = ()) -> list[Case]:
     """The cases whose names begin with one of `names`, or all."""
-    cases = library_cases(chip) + delta_cases() + engine_cases(chip)
+    cases = library_cases(chip) + delta_cases() + engine_cases(chip) + stream_cases()
     cases += attention_engine_cases(chip) + layer_product_cases(chip) + expert_cases(chip)
     for name in names:
         if not any(case.name.startswith(name) for case in cases):

@@ -7,6 +7,7 @@ from everyflop.hardware.chip import Chip
 from everyflop.kernels import block_scaled
 from everyflop.kernels import persistent_product as persistent
 from everyflop.kernels.activation import activate, activate_reference
+from everyflop.kernels.cuda import stream_product as streamed
 from everyflop.kernels.cuda.layer_product import layer_product, wins
 from everyflop.kernels.epilogue import Epilogue
 from everyflop.kernels.gemv import gemv
@@ -48,6 +49,8 @@ def dense_linear(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogu
         return dense_linear_reference(x, weight, norm, epilogue)
     if len(x) == 1:
         return gemv(chip, x, weight, None, norm, epilogue)
+    if streamed.suits(chip, x, weight, epilogue):
+        return streamed.stream_product(chip, x, weight, norm, epilogue)
     if norm:
         x = rms_norm(x, norm)
     # Our kernels keep a gated product at every size: fusing the activation gains more than cuBLAS's tiles do.
@@ -129,6 +132,8 @@ def packed_linear(x: Tensor, packed: Packed, norm: Norm | None, epilogue: Epilog
         dense_linear_reference(x, unpack_reference(packed).to(x.dtype), norm, epilogue)
     elif len(x) == 1:
         packed_gemv(chip, x, packed, norm, epilogue)
+    elif streamed.suits(chip, x, packed, epilogue):
+        streamed.stream_product(chip, x, packed, norm, epilogue)
     elif nvfp4_inputs and block_scaled.suits(chip, len(x)):
         block_scaled.nvfp4_product(chip, x, packed, norm, epilogue)
     elif len(x) <= MAX_PACKED_TOKENS:

@@ -49,7 +49,7 @@ inline u32 and_or(u32 a, u32 b, u32 c) { return a & b | c; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
-  const auto half = [=](int shift) { return fmaf(from_half(a >> shift), from_half(b >> shift), from_half(c >> shift)); };
+  const auto half = [=](int by) { return fmaf(from_half(a >> by), from_half(b >> by), from_half(c >> by)); };
   return pack_halves(half(0), half(16));
 }
 

@@ -41,7 +41,12 @@ def suits(chip: Chip, x: Tensor, weight: Tensor | Packed, epilogue: Epilogue) ->
 
 
 def stream_product(
-    chip: Chip, x: Tensor, weight: Tensor | Packed, norm: Norm | None, epilogue: Epilogue, tile: StreamTile | None = None
+    chip: Chip,
+    x: Tensor,
+    weight: Tensor | Packed,
+    norm: Norm | None,
+    epilogue: Epilogue,
+    tile: StreamTile | None = None,
 ) -> None:
     if norm and norm.weight.dtype != x.dtype:
         x, norm = rms_norm(x, norm), None

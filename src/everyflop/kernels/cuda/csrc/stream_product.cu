@@ -64,7 +64,8 @@ struct Sums {
         parts.sums[warp_index()][8 * tile + 2 * pair + i % 2][group * Weights::ROWS_PER_LANE + i / 2] =
             products[tile][i / 4][i % 4];
       }
-      if (pair == group / 2) parts.squares[warp_index()][8 * tile + group] = group % 2 ? squares[tile][1] : squares[tile][0];
+      const float diagonal = group % 2 ? squares[tile][1] : squares[tile][0];
+      if (pair == group / 2) parts.squares[warp_index()][8 * tile + group] = diagonal;
     }
   }
 };

@@ -6,7 +6,8 @@
 #include "ptx.cuh"
 
 DEVICE constexpr u32 both_halves(u32 bits) { return bits * 0x10001; }
-constexpr u32 ONES = both_halves(0x3f80), MINUS_ZEROS = both_halves(0x8000);
+DEVICE constexpr u32 two_to_the(int power) { return both_halves((127 + power) << 7); }
+constexpr u32 ONES = two_to_the(0), MINUS_ZEROS = both_halves(0x8000);
 
 DEVICE u32 multiply_pairs(u32 a, u32 b) { return multiply_add_pairs(a, b, MINUS_ZEROS); }
 
@@ -48,7 +49,9 @@ struct Weights {
   u32 scales[SCALES][FP4 ? 1 : 2], zeros[SCALES];
 
   DEVICE void load(Matrix matrix, i64 group, int run) {
-    UNROLL for (int half = 0; half < 2; ++half) runs[half] = load_once(matrix.values + group * (K / 8) + run + 4 * half);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      runs[half] = load_once(matrix.values + group * (K / 8) + run + 4 * half);
+    }
     UNROLL for (int half = 0; half < SCALES; ++half) {
       const i64 index = group * (K / GROUP) + (run + 4 * half) / (GROUP / 8);
       load_words(scales[half], static_cast<const u32*>(matrix.scales) + index * (FP4 ? 1 : 2));
@@ -62,19 +65,20 @@ struct Weights {
     Chunk pairs;
 #if FP4
     const u32 byte = __byte_perm(stored[0], 0, 0x4040 + 0x101 * row);
-    const u32 scale = EXPONENT_SCALES ? byte << 7 : multiply_pairs(multiply_pairs(byte << 4, both_halves(0x7b80)), both_halves(0x7a80));
+    const u32 scale =
+        EXPONENT_SCALES ? byte << 7 : multiply_pairs(multiply_pairs(byte << 4, two_to_the(120)), two_to_the(118));
     UNROLL for (int i = 0; i < 4; ++i) {
       // One product puts two copies of the code side by side. One gives the sign, and the other the rest.
       const u32 copies = (word >> i / 2 * 8 & both_halves(15 << i % 2 * 4)) * (0x1040 >> i % 2 * 4);
       const u32 tiny = copies & both_halves(0x81c0);
-      pairs.pairs[i] = multiply_pairs(EXPONENT_SCALES ? multiply_pairs(tiny, both_halves(0x7e80)) : tiny, scale);
+      pairs.pairs[i] = multiply_pairs(EXPONENT_SCALES ? multiply_pairs(tiny, two_to_the(126)) : tiny, scale);
     }
 #else
     const u32 scale = __byte_perm(stored[row / 2], 0, row % 2 ? 0x3232 : 0x1010);
     // In the mantissa of 128, a code needs no conversion instruction.
     const u32 zero = ZEROS ? __byte_perm(zeros[half % SCALES], 0xc3, 0x4040 + 0x101 * row) : both_halves(0xc308);
     UNROLL for (int i = 0; i < 4; ++i) {
-      const u32 code = and_or(word >> 4 * i, both_halves(15), both_halves(0x4300));
+      const u32 code = and_or(word >> 4 * i, both_halves(15), two_to_the(7));
       pairs.pairs[i] = multiply_pairs(multiply_add_pairs(code, ONES, zero), scale);
     }
 #endif
