@@ -171,6 +171,8 @@ def _cases() -> Iterator[Case]:
     ):
         yield from (product_case(kind, tokens, gated=True) for tokens in token_counts)
     yield from (product_case(kind, 400, gated=False) for kind in ("plain", "mxfp4"))
+    # Enough tiles to keep every tensor core busy, which is when a race for its registers would show.
+    yield from (product_case(kind, 2000, gated=True, n=5760, k=2880) for kind in ("mxfp4", "int4"))
     yield product_case("int4", 70, gated=True, dtype=torch.float16)
     yield product_case("plain", 330, gated=True, dtype=FP32)
     yield from (gemv_case(kind, name) for kind, name in zip(("plain", "plain", "fp8"), RULES, strict=True))

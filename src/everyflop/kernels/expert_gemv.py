@@ -28,7 +28,7 @@ def choose_tiles(hidden: int, width: int, top_k: int) -> tuple[GemvTile, GemvTil
     # The second kernel's block takes the same rows of every chosen expert, and gives each expert whole warps.
     warps = 8 if width * top_k > 8192 else 4
     share = 256 * max(1, warps // triton.next_power_of_2(top_k))
-    return GemvTile(8, columns, 4), GemvTile(2, min(share, triton.next_power_of_2(max(width, 8))), warps)
+    return GemvTile(8, columns, 4), GemvTile(4, min(share, triton.next_power_of_2(max(width, 8))), warps)
 
 
 @triton.jit

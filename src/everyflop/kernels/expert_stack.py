@@ -13,13 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from everyflop.kernels.packing import FP4_VALUES
+from everyflop.kernels.unpacking import pair_scale, scale_pairs
 
 RUN = 32
 # For each of a half's four codes, the places of its bits from the lowest.
 FP4_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
 INT4_PLACES = ((0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15))
-# A tile of FP4 is unpacked 2**26 times too small, so that one product with a scale below 2**28 does it all.
-LARGEST_FP4_SCALE = 2.0**27
 
 
 class Stack(NamedTuple):
@@ -92,7 +91,7 @@ def _unpack_codes(words: Tensor, fp4: bool) -> Tensor:
 
 @triton.jit
 def _pair_bits(words: tl.tensor, FP4: tl.constexpr) -> tl.tuple:
-    """Each word's four pairs, as two bfloat16 in an int32: FP4 values times 2**-126, or integer codes plus 128."""
+    """Each word's four pairs, as `scale_pairs` takes them."""
     if FP4:
         SIGNS: tl.constexpr = ~0x7FFF7FFF
         BITS: tl.constexpr = SIGNS | 0x01C001C0
@@ -102,44 +101,6 @@ def _pair_bits(words: tl.tensor, FP4: tl.constexpr) -> tl.tuple:
         CODES: tl.constexpr = 0x000F000F
         BASE: tl.constexpr = 0x43004300
         return words & CODES | BASE, words >> 4 & CODES | BASE, words >> 8 & CODES | BASE, words >> 12 & CODES | BASE
-
-
-@triton.jit
-def _widen(stored: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """A scale, as float32 or with FAST as two bfloat16 in an int32. FP4's, which are bytes, come out times 2**100."""
-    if stored.dtype == tl.uint8:
-        exponent = stored.to(tl.int32) + 100
-        return exponent * 0x00800080 if FAST else (exponent << 23).to(tl.float32, bitcast=True)
-    else:
-        if stored.dtype == tl.int8:
-            scale = ((stored.to(tl.int32) << 20) & ~0x78000000).to(tl.float32, bitcast=True) * 2.0**120 * 2.0**100
-        else:
-            scale = stored.to(tl.float32)
-        # Rounded by hand, since the conversion instruction is slow.
-        return ((scale.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.int32) * 0x00010001 if FAST else scale
-
-
-@triton.jit
-def _scale_pair(bits: tl.tensor, zero: tl.tensor, scale: tl.tensor, FP4: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    """The two values of each int32, along a new last axis."""
-    if FAST:
-        if not FP4:
-            minus_base = (tl.zeros_like(scale) + zero) * 0x00010001 | ~0x3CFF3CFF
-            bits = tl.inline_asm_elementwise(
-                "{ .reg .b32 one; mov.b32 one, 0x3F803F80; fma.rn.bf16x2 $0, $1, one, $2; }",
-                *("=r,r,r", [bits, minus_base], tl.int32, True, 1),
-            )
-        low, high = tl.inline_asm_elementwise(
-            "{ .reg .b32 pair; mov.b32 pair, 0x80008000; fma.rn.bf16x2 pair, $2, $3, pair; mov.b32 {$0, $1}, pair; }",
-            *("=h,=h,r,r", [bits, scale], (tl.bfloat16, tl.bfloat16), True, 1),
-        )
-    else:
-        low, high = (bits << 16).to(tl.float32, bitcast=True), (bits & ~0xFFFF).to(tl.float32, bitcast=True)
-        if FP4:
-            low, high = low * scale * 2.0**26, high * scale * 2.0**26
-        else:
-            low, high = (low - (zero + 128)) * scale, (high - (zero + 128)) * scale
-    return tl.join(low, high)
 
 
 @triton.jit
@@ -156,10 +117,7 @@ def unpack_tile(
     FP4: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, 32 RUNS] of one expert, without the row scales. Past the last run, that one repeats.
-
-    It is float32, or with FAST bfloat16, and then 2**26 times too small if FP4.
-    """
+    """[rows, 32 RUNS] of one expert, from `scale_pairs`, without the row scales. Past the end, a run repeats."""
     runs = first_run + tl.arange(0, RUNS)[None, :, None]
     if K // 32 % RUNS:
         runs = tl.minimum(runs, K // 32 - 1)
@@ -170,8 +128,8 @@ def unpack_tile(
         if pair * 8 % GROUP == 0 or (GROUP % 32 and 32 % GROUP):
             # A copy for each word: the compiler loads ahead only what gives every thread 4 bytes.
             groups = tl.broadcast_to((runs * 32 + pair * 8) // GROUP * N + rows, pairs[0].shape)
-            factor = _widen(tl.load(scale + groups), FAST)
+            factor = pair_scale(tl.load(scale + groups), FAST)
             zero = 8 if zeros is None else tl.load(zeros + groups).to(tl.int32)
-        values += (_scale_pair(pairs[pair], zero, factor, FP4, FAST),)
+        values += (scale_pairs(pairs[pair], zero, factor, FP4, FAST),)
     tile = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
     return tl.reshape(tl.permute(tile, (0, 1, 4, 5, 2, 3)), (rows.shape[0], RUNS * 32))

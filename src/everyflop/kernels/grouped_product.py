@@ -16,6 +16,7 @@ from everyflop.kernels.gating import Gating, apply_gate, gate_reference
 from everyflop.kernels.launch import await_inputs, kernel_chip, launch
 from everyflop.kernels.norm import quantize_rows, quantize_rows_reference
 from everyflop.kernels.routing import Groups
+from everyflop.kernels.unpacking import FP4_SHORTFALL, add_product
 
 
 class GroupedTile(NamedTuple):
@@ -44,7 +45,9 @@ def choose_tile(chip: Chip, share: float, stack: Stack, input_bytes: int) -> Gro
         tokens, rows, depth = min(tokens, 32), 64, RUN
     stage_bytes = (tokens * input_bytes + rows * (1 if stack.packed else input_bytes)) * depth
     stages = min(4, (chip.shared_memory_bytes - 4096) // stage_bytes)
-    return GroupedTile(tokens, rows, depth, 8 if tokens * rows > 8192 else 4, stages, 2 * (tokens == 128))
+    # Blocks of one warpgroup drift apart, so that one unpacks while another multiplies.
+    warps = 8 if tokens * rows > 8192 and not stack.packed else 4
+    return GroupedTile(tokens, rows, depth, warps, stages, max(0, tokens.bit_length() - 6))
 
 
 def grouped_product_reference(
@@ -73,6 +76,7 @@ class _Shape(NamedTuple):
     pairs_per_input: int
     rows: int
     depth: int
+    wgmma: bool
 
 
 @triton.jit
@@ -83,6 +87,7 @@ def _tile_sums(
     scale: tl.tensor,
     zeros: tl.tensor,
     inputs: tl.tensor,
+    real: tl.tensor,
     rows: tl.tensor,
     expert: tl.tensor,
     SHAPE: tl.constexpr,
@@ -105,24 +110,25 @@ def _tile_sums(
     for step in range((K + DEPTH - 1) // DEPTH):
         columns = step * DEPTH + tl.arange(0, DEPTH)[None, :]
         inside = columns < K if K % DEPTH else tl.full(columns.shape, True, tl.int1)
-        tokens = tl.load(x + inputs[:, None] * K + columns, mask=inside, other=0.0)
+        # Were a tile's spare tokens to repeat a real one, all blocks would queue for that one line of the cache.
+        tokens = tl.load(x + inputs[:, None] * K + columns, mask=real[:, None] & inside, other=0.0)
         if PACKED:
             RUNS: tl.constexpr = DEPTH // 32
             weights = unpack_tile(values, scale, zeros, rows, step * RUNS, N, K, SHAPE.group, RUNS, SHAPE.fp4, FAST)
-            weights = weights.to(tokens.dtype)
+            sums = add_product(sums, weights, tokens, SHAPE.wgmma)
         else:
             weights = tl.load(values + rows[:, None] * K + columns, mask=inside, other=0.0)
-        if x_scale is not None and GROUPS > 1:
-            factors = tl.load(scale + step * N + rows)[:, None] * tl.load(x_scale + inputs * GROUPS + step)[None, :]
-            sums += tl.dot(weights, tokens.T).to(tl.float32) * factors
-        else:
-            sums = tl.dot(weights, tokens.T, sums, input_precision="ieee", out_dtype=sums.dtype)
+            if GROUPS > 1:
+                factors = tl.load(scale + step * N + rows)[:, None] * tl.load(x_scale + inputs * GROUPS + step)[None, :]
+                sums += tl.dot(weights, tokens.T).to(tl.float32) * factors
+            else:
+                sums = tl.dot(weights, tokens.T, sums, input_precision="ieee", out_dtype=sums.dtype)
 
     result = sums.to(tl.float32)
     if x_scale is not None and GROUPS == 1:
         result *= tl.load(scale + rows)[:, None] * tl.load(x_scale + inputs)[None, :]
     if SHAPE.fp4 and FAST:
-        result *= 2.0**26
+        result *= FP4_SHORTFALL
     return result
 
 
@@ -141,12 +147,13 @@ def _write_tile(
     N: tl.constexpr = SHAPE.n
     x, x_scale, values, scale, zeros = operands
     row_scale, bias, addend, out = results
-    pairs = tl.load(members + tl.minimum(tl.arange(0, TOKENS), count - 1)).to(tl.int64)
+    real = tl.arange(0, TOKENS) < count
+    pairs = tl.load(members + tl.arange(0, TOKENS), mask=real, other=0).to(tl.int64)
     rows = first_row + tl.arange(0, SHAPE.rows)
     if N % SHAPE.rows:
         # Unlike a minimum, this leaves runs of rows that the compiler can load as vectors.
         rows %= N
-    tile = _tile_sums(x, x_scale, values, scale, zeros, pairs // SHAPE.pairs_per_input, rows, expert, SHAPE)
+    tile = _tile_sums(x, x_scale, values, scale, zeros, pairs // SHAPE.pairs_per_input, real, rows, expert, SHAPE)
     if row_scale is not None:
         tile *= tl.load(row_scale + expert * N + rows)[:, None]
     if bias is not None:
@@ -158,7 +165,7 @@ def _write_tile(
         tile = apply_gate(tile, GATING)
     SHRINK: tl.constexpr = SHAPE.rows // tile.shape[1]
     columns = first_row // SHRINK + tl.arange(0, tile.shape[1])[None, :]
-    inside = (tl.arange(0, TOKENS)[:, None] < count) & (columns < N // SHRINK)
+    inside = real[:, None] & (columns < N // SHRINK)
     tl.store(out + pairs[:, None] * (N // SHRINK) + columns, tile, mask=inside)
 
 
@@ -230,7 +237,7 @@ def grouped_product(
     tile = tile or choose_tile(chip, pairs / groups.spread, stack, x.element_size())
     # Each expert that has pairs adds at most one tile that is not full.
     token_tiles = (pairs + min(experts, pairs) * (tile.tokens - 1)) // tile.tokens
-    shape = _Shape(n, k, stack.group, stack.fp4, pairs // len(x), tile.rows, tile.depth)
+    shape = _Shape(n, k, stack.group, stack.fp4, pairs // len(x), tile.rows, tile.depth, chip.has_wgmma)
     launch(
         _grouped_product_kernel,
         (token_tiles * triton.cdiv(n, tile.rows),),

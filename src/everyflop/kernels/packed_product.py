@@ -1,5 +1,6 @@
 """Several tokens times a 4-bit matrix: each tile is unpacked in registers on its way to the tensor cores."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,6 +10,7 @@ from everyflop.kernels.epilogue import Epilogue, finish_tile
 from everyflop.kernels.launch import await_inputs, launch
 from everyflop.kernels.packing import Packed, fp4_bits, widen_scale
 from everyflop.kernels.tiled_product import ProductTile, add_splits, split_buffers
+from everyflop.kernels.unpacking import FP4_SHORTFALL, add_product, pair_scale, scale_pairs
 
 
 def choose_tile(chip: Chip, m: int, n: int, k: int, input_bytes: int) -> ProductTile:
@@ -20,6 +22,113 @@ def choose_tile(chip: Chip, m: int, n: int, k: int, input_bytes: int) -> Product
     while tiles * splits <= 2 * chip.sm_count and k >= 8 * depth * splits:
         splits *= 2
     return ProductTile(tokens, 64, depth, splits, 4, 3)
+
+
+@triton.jit
+def _operand_tile(
+    octets: tl.tensor,
+    scale: tl.tensor,
+    zeros: tl.tensor,
+    FP4: tl.constexpr,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FAST: tl.constexpr,
+    PAST: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, DEPTH], from `scale_pairs`, without the row scales. Columns PAST the edge hold finite values."""
+    # Axes are [run of 32 columns, quad, byte]. In that order a warp's reads of shared memory meet in no bank.
+    quads = tl.minimum(first_row // 4 + tl.arange(0, ROWS // 4), N // 4 - 1).to(tl.int64)
+    places = 2 * first_column + 64 * tl.arange(0, DEPTH // 32)[:, None, None] + tl.arange(0, 64)[None, None, :]
+    tile = tl.load(octets + quads[None, :, None] * (2 * K) + places, mask=places < 2 * K if PAST else None)
+    # Byte t of each word is the pair of columns that lane t of four hands to a tensor core.
+    tile = tl.permute(tl.reshape(tile, (DEPTH // 32, ROWS // 4, 4, 4, 4)), (1, 3, 0, 2, 4))
+    SPAN: tl.constexpr = min(GROUP & -GROUP, DEPTH // 2)
+    pairs = tl.reshape(tile, (ROWS // 4, 4, DEPTH // SPAN, SPAN // 8, 4)).to(tl.int32)
+    # The products put the byte's high code 16 bits above its low one.
+    if FP4:
+        bits = pairs * (0x1001 << 6) & 0x01C001C0 | pairs * (0x1001 << 12) & ~0x7FFF7FFF
+    else:
+        bits = pairs * 0x1001 & 0x000F000F | 0x43004300
+
+    quads = quads[:, None, None, None, None]
+    spans = tl.minimum(first_column + SPAN * tl.arange(0, DEPTH // SPAN), K - 1)[None, None, :, None, None]
+    groups = (quads * (K // GROUP) + spans // GROUP) * 4 + tl.arange(0, 4)[None, :, None, None, None]
+    # A copy for each lane: the compiler loads ahead only what gives every thread 4 bytes.
+    groups = tl.broadcast_to(groups, (ROWS // 4, 4, DEPTH // SPAN, 1, 4))
+    zero = 8 if zeros is None else tl.load(zeros + groups).to(tl.int32)
+    return tl.reshape(scale_pairs(bits, zero, pair_scale(tl.load(scale + groups), FAST), FP4, FAST), (ROWS, DEPTH))
+
+
+@triton.jit(do_not_specialize=["m"])
+def _packed_product_kernel(
+    x: tl.tensor,
+    octets: tl.tensor,
+    scale: tl.tensor,
+    zeros: tl.tensor,
+    row_scale: tl.tensor,
+    FP4: tl.constexpr,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    m: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    WGMMA: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    STEPS: tl.constexpr = (K + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
+    PAST: tl.constexpr = STEPS * SPLITS * DEPTH > K
+    FAST: tl.constexpr = x.dtype.element_ty == tl.bfloat16
+    token_tiles = tl.cdiv(m, TOKENS)
+    first_token = tl.program_id(0) % token_tiles * TOKENS
+    first_row = tl.program_id(0) // token_tiles * ROWS
+    tokens = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    await_inputs(PDL)
+    sums = tl.zeros((ROWS, TOKENS), tl.float32)
+    for step in range(STEPS):
+        first_column = (tl.program_id(1) * STEPS + step) * DEPTH
+        weights = _operand_tile(
+            octets, scale, zeros, FP4, first_row, first_column, N, K, GROUP, ROWS, DEPTH, FAST, PAST
+        )
+        columns = first_column + tl.arange(0, DEPTH)[None, :]
+        inside = (tokens < m) & (columns < K) if PAST else tokens < m
+        sums = add_product(sums, weights, tl.load(x + tokens * K + columns, mask=inside, other=0.0), WGMMA)
+
+    tile = sums.T * FP4_SHORTFALL if FP4 and FAST else sums.T
+    finishes = True
+    if SPLITS > 1:
+        tile, finishes = add_splits(tile, partials, counters, SPLITS)
+    if finishes:
+        finish_tile(tile, out, first_token, first_row, m, row_scale, bias, N, GATED, ACCUMULATE)
+
+
+def packed_product(chip: Chip, x: Tensor, packed: Packed, epilogue: Epilogue, tile: ProductTile | None = None) -> None:
+    m, (n, k) = len(x), packed.shape
+    tile = tile or choose_tile(chip, m, n, k, x.element_size())
+    tiles = triton.cdiv(m, tile.tokens) * triton.cdiv(n, tile.rows)
+    launch(
+        _packed_product_kernel,
+        (tiles, tile.splits),
+        *(x, packed.words.view(torch.uint8), *packed[1:]),
+        *(*split_buffers(x, tiles, tile), *epilogue, m, n, k, packed.group),
+        *(tile.tokens, tile.rows, tile.depth, tile.splits, chip.has_wgmma),
+        PDL=chip.has_dependent_launch,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
 
 
 @triton.jit
@@ -51,67 +160,6 @@ def _unpack_tile(
         zero = 8.0 if zeros is None else tl.load(zeros + groups).to(tl.float32)[:, :, :, None]
         values = ((tile >> shifts) & 15 | 0x4B000000).to(tl.float32, bitcast=True) - (zero + 2.0**23)
     return tl.reshape(tl.permute(values * scales, (0, 2, 1, 3)), (ROWS, DEPTH))
-
-
-@triton.jit(do_not_specialize=["m"])
-def _packed_product_kernel(
-    x: tl.tensor,
-    words: tl.tensor,
-    scale: tl.tensor,
-    zeros: tl.tensor,
-    row_scale: tl.tensor,
-    FP4: tl.constexpr,
-    partials: tl.tensor,
-    counters: tl.tensor,
-    out: tl.tensor,
-    bias: tl.tensor,
-    GATED: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
-    m: int,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    STEPS: tl.constexpr = (K + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
-    token_tiles = tl.cdiv(m, TOKENS)
-    first_token = tl.program_id(0) % token_tiles * TOKENS
-    first_row = tl.program_id(0) // token_tiles * ROWS
-    tokens = tl.minimum(first_token + tl.arange(0, TOKENS), m - 1).to(tl.int64)
-    await_inputs(PDL)
-    sums = tl.zeros((ROWS, TOKENS), tl.float32)
-    for step in range(STEPS):
-        first_column = (tl.program_id(1) * STEPS + step) * DEPTH
-        weights = _unpack_tile(words, scale, zeros, FP4, first_row, first_column, N, K, GROUP, ROWS, DEPTH)
-        columns = first_column + tl.arange(0, DEPTH)[None, :]
-        values = tl.load(x + tokens[:, None] * K + columns, mask=columns < K, other=0.0)
-        sums = tl.dot(weights.to(values.dtype), values.T, sums, input_precision="ieee")
-
-    tile = sums.T
-    finishes = True
-    if SPLITS > 1:
-        tile, finishes = add_splits(tile, partials, counters, SPLITS)
-    if finishes:
-        finish_tile(tile, out, first_token, first_row, m, row_scale, bias, N, GATED, ACCUMULATE)
-
-
-def packed_product(chip: Chip, x: Tensor, packed: Packed, epilogue: Epilogue, tile: ProductTile | None = None) -> None:
-    m, (n, k) = len(x), packed.shape
-    tile = tile or choose_tile(chip, m, n, k, x.element_size())
-    tiles = triton.cdiv(m, tile.tokens) * triton.cdiv(n, tile.rows)
-    launch(
-        _packed_product_kernel,
-        (tiles, tile.splits),
-        *(x, *packed, *split_buffers(x, tiles, tile), *epilogue, m, n, k, packed.group),
-        *(tile.tokens, tile.rows, tile.depth, tile.splits),
-        PDL=chip.has_dependent_launch,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
 
 
 @triton.jit

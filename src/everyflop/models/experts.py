@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from everyflop.core.errors import ModelError
-from everyflop.kernels.expert_stack import LARGEST_FP4_SCALE, RUN, Stack, pack_codes
+from everyflop.kernels.expert_stack import RUN, Stack, pack_codes
 from everyflop.kernels.gating import Gating
 from everyflop.kernels.norm import Norm
 from everyflop.kernels.routing import Routing, Rule
+from everyflop.kernels.unpacking import LARGEST_FP4_SCALE
 from everyflop.layers.experts import ExpertProduct, Experts
 from everyflop.layers.linear import Linear
 from everyflop.layers.mlp import GatedMlp
