@@ -147,6 +147,7 @@ def test_each_expert_has_an_act_order_of_its_own(tmp_path):
         ("mxfp4", True, "gate_up_proj_scales", lambda scale: scale[:3], "4 experts"),
         ("mxfp4", True, "gate_up_proj_scales", lambda scale: scale[:, :-2], "does not part"),
         ("mxfp4", True, "down_proj_scales", lambda scale: scale[..., :3], "has shape"),
+        ("mxfp4", True, "down_proj_scales", lambda scale: scale + 40, "a scale above"),
         ("block fp8", True, "down_proj_scale_inv", lambda scale: scale * torch.nan, "NaN"),
     ],
 )

@@ -13,7 +13,6 @@ from everyflop.kernels.expert_stack import RUN, Stack, pack_codes
 from everyflop.kernels.gating import Gating
 from everyflop.kernels.norm import Norm
 from everyflop.kernels.routing import Routing, Rule
-from everyflop.kernels.unpacking import LARGEST_FP4_SCALE
 from everyflop.layers.experts import ExpertProduct, Experts
 from everyflop.layers.linear import Linear
 from everyflop.layers.mlp import GatedMlp
@@ -113,8 +112,6 @@ def _product(loader: "Loader", products: Sequence[Product], gating: Gating | Non
     assert values is not None
     scale, zeros, row_scale, bias = rest
     stack = Stack(values, scale, zeros, row_scale, bias, stacks[0].fp4)
-    if stack.fp4 and scale is not None and scale.dtype == torch.uint8 and scale_values(scale.max()) > LARGEST_FP4_SCALE:
-        raise ModelError(f"{products[0].name}, or that of another expert, has a scale above {LARGEST_FP4_SCALE:,.0f}.")
     if all(order is None for order in orders):
         return ExpertProduct(stack, gating)
     plain = torch.arange(stack.shape[2], dtype=torch.int32, device=values.device)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from everyflop.core.errors import ModelError
+from everyflop.kernels.unpacking import LARGEST_FP4_SCALE
 from everyflop.models.checkpoint import Checkpoint, check_finite
 from everyflop.models.quantized.formats import NVFP4_GROUP, Format
 from everyflop.models.quantized.matrix import SYMMETRIC_ZERO, Matrix, scale_values
@@ -98,7 +99,9 @@ class _Module:
 
     def scale(self, suffix: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
         value = self.tensor(suffix, shape, *dtypes)
-        check_finite(self.name + suffix, scale_values(value))
+        scales = check_finite(self.name + suffix, scale_values(value))
+        if self.format.kind == "fp4" and self.format.microscaled and scales.max() > LARGEST_FP4_SCALE:
+            raise ModelError(f"{self.name}{suffix} holds a scale above {LARGEST_FP4_SCALE:,.0f}.")
         return value
 
     def global_scale(self, suffix: str) -> Tensor:
