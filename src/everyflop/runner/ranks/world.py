@@ -109,6 +109,8 @@ class World:
         try:
             self._store.set(keys[self.place.rank], messages.encode(value))  # type: ignore[arg-type]
             while not self._store.check(keys):
+                if self._store.check([_FAILURE]):
+                    self.fail()
                 self.check()
                 if time.monotonic() > deadline:
                     absent = ", ".join(str(rank) for rank, key in enumerate(keys) if not self._store.check([key]))
