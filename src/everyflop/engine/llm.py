@@ -29,6 +29,7 @@ Conversation = Sequence[Mapping[str, Any]]
 IGNORED_ARGUMENTS = {
     *("trust_remote_code", "disable_log_stats", "swap_space", "enable_chunked_prefill", "tokenizer_mode"),
     *("compilation_config", "disable_custom_all_reduce", "max_logprobs", "max_seq_len_to_capture"),
+    "distributed_executor_backend",
 }
 
 log = logging.getLogger(__name__)
@@ -49,9 +50,6 @@ class LLM:
             log.warning(f"{name} has no meaning in everyflop and is ignored.")
             del settings[name]
         known = {field.name for field in fields(EngineConfig)}
-        for name in ("tensor_parallel_size", "pipeline_parallel_size"):
-            if name not in known and settings.get(name) == 1:
-                del settings[name]
         if unknown := sorted(settings.keys() - known):
             raise TypeError(f"LLM does not support {', '.join(unknown)}. It takes: {', '.join(sorted(known))}.")
         if "dtype" in settings:

@@ -22,7 +22,7 @@ def load_delta(loader: "Loader", layer_name: str, spec: DeltaSpec, norm: Norm) -
     # Not `loader.linear`, which warns of mixed formats: here they are the rule.
     weight = fused_weight([loader.matrix(*part, inputs.columns) for part in inputs.parts], inputs.gated)
     log_rates, step_bias, head_norm = (
-        loader.checkpoint.tensor(f"{name}.{part}", (size,), torch.float32)
+        loader.tensor(f"{name}.{part}", size, dtype=torch.float32)
         for part, size in (("A_log", spec.value_heads), ("dt_bias", spec.value_heads), ("norm.weight", spec.value_dim))
     )
     return GatedDeltaNet(

@@ -224,8 +224,8 @@ class Loader:
         # In 16 bits the sum would round away most of what is stored.
         return Norm(weight.float() + offset if offset else weight, self.spec.norm_eps)
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        return self.checkpoint.tensor(name, shape, self.dtype)
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.checkpoint.tensor(name, shape, dtype or self.dtype)
 
     def _root(self, width: int) -> float:
         """Rounded to the model's type, as it was in training."""

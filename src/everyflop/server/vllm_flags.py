@@ -38,7 +38,7 @@ _IGNORED_SWITCHES = {
     "--no-enable-chunked-prefill": "prefill is always chunked; raise --max-num-batched-tokens for larger chunks",
     "--disable-log-requests": "requests are not logged by default",
     "--disable-uvicorn-access-log": "there is no access log",
-    "--disable-custom-all-reduce": _NOTHING,
+    "--disable-custom-all-reduce": "collectives always go through NCCL",
     "--disable-fastapi-docs": _NOTHING,
     "--disable-frontend-multiprocessing": _NOTHING,
 }
@@ -55,13 +55,15 @@ _IGNORED_OPTIONS = {
     "--tokenizer-mode": "tokenizer.json is always used",
     "--api-server-count": _NOTHING,
     "--chat-template-content-format": _NOTHING,
-    "--distributed-executor-backend": _NOTHING,
+    "--distributed-executor-backend": "local ranks start by themselves, and machines join through torchrun",
     "--max-seq-len-to-capture": _NOTHING,
     "--max-cudagraph-capture-size": _NOTHING,
     "--uvicorn-log-level": _NOTHING,
 }
 # Features that everyflop lacks, with the values that leave them off. A flag of our own takes precedence.
 _ONLY_WHEN_OFF = {
+    "--nnodes": ("1",),
+    "--node-rank": ("0",),
     "--cpu-offload-gb": ("0",),
     "--hf-overrides": (),
     "--rope-scaling": (),

@@ -68,17 +68,17 @@ class RankLoader(Loader):
             return super().matrix(module, rows, columns)
         return read_cut(self.checkpoint, module, rows if cut.columns else cut.size, columns, format_, cut)
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         module, _, last = name.rpartition(".")
         cut = self._share.cut(module if last in ("weight", "bias") else name)
         if cut is None:
-            return super().tensor(name, *shape)
+            return super().tensor(name, *shape, dtype=dtype)
         if cut.columns and last == "bias":
             # The ranks' products are summed, and the sum must hold it once.
-            return super().tensor(name, *shape) * (self._share.place.tensor_rank == 0)
+            return super().tensor(name, *shape, dtype=dtype) * (self._share.place.tensor_rank == 0)
         axis = int(cut.columns)
         whole = (*shape[:axis], cut.whole, *shape[axis + 1 :])
-        return self.checkpoint.tensor(name, whole, self.dtype, lambda view: select(view, cut, axis))
+        return self.checkpoint.tensor(name, whole, dtype or self.dtype, lambda view: select(view, cut, axis))
 
 
 def cut_adapter(adapter: Adapter, share: Share) -> Adapter:
