@@ -1,8 +1,10 @@
 import gc
+import json
 import random
 import shutil
 import threading
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -98,12 +100,11 @@ def answer(llm, prompt=PROMPT, **options):
 
 
 def left_on_disk(folder, disk, **settings):
-    """What a hit on the device gave, in an engine that has since been collected."""
+    """What a hit on the device gave, in an engine that has since been closed."""
     llm = offloading(folder, disk, **settings)
     answer(llm)
     hit = answer(llm)
-    del llm
-    gc.collect(1)
+    llm.engine.close()
     return hit
 
 
@@ -140,7 +141,7 @@ def test_host_and_disk_give_the_bits_of_a_hit_on_the_device(folders, tmp_path, n
 def test_random_traffic_through_small_tiers_matches_an_engine_without_a_cache(folders, tmp_path, name):
     rng, stems = random.Random(1), [random_ids(110, seed) for seed in range(5)]
     prompts = [rng.choice(stems)[: rng.choice([40, 70, 110])] + random_ids(rng.randrange(3), n) for n in range(40)]
-    params = [exactly(rng.choice([1, 4, 12])) for _ in prompts]
+    params = [exactly(rng.choice([1, 4, 12]), prompt_logprobs=rng.choice([None, None, None, 0])) for _ in prompts]
     expected = tokens(open_llm(folders[name], enable_prefix_caching=False), prompts, params)
     settings = {"num_gpu_blocks_override": MODELS[name][2] + 4, "kv_offload_disk_gb": 400 * PAGE_GB}
     engine = offloading(folders[name], tmp_path, 24, async_scheduling=True, **settings).engine
@@ -151,6 +152,9 @@ def test_random_traffic_through_small_tiers_matches_an_engine_without_a_cache(fo
             added += 1
         if added < len(prompts) and rng.random() < 0.1:
             engine.abort(rng.randrange(added + 1))
+        # The disk runs free for a few steps, but no load on the machine can leave it far behind.
+        if added % 3 == 0:
+            assert all(tiers.drain(300) for tiers in engine._offload.store.tiers)
         output = engine.step()
         for key, token in zip(output.request_ids, output.token_ids, strict=True):
             written[key].append(token)
@@ -159,6 +163,23 @@ def test_random_traffic_through_small_tiers_matches_an_engine_without_a_cache(fo
     assert len(finished) > 25 and all(written[key] == expected[key] for key in finished)
     stats = engine.stats()
     assert stats.held_pages == 0 and stats.offload_host_restores + stats.offload_disk_restores > 20
+
+
+def test_version_1_names_and_payloads_stay_as_they_are(tiny, tmp_path):
+    """If this fails, users' folders are orphaned or misread: keep the names, or raise the format's version."""
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = {"model_type": "llama", "vocab_size": 320, "num_hidden_layers": 2, "max_position_embeddings": 512} | shape
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    rng, stored = np.random.RandomState(0), sorted(load_file(tiny / "model.safetensors").items())
+    weights = {name: torch.tensor(rng.randint(-64, 64, value.shape) / 256).float() for name, value in stored}
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    answer(offloading(tmp_path, tmp_path / "disk"), prompt := list(range(3, 20)))
+    gc.collect()
+    (entry,) = tmp_path.glob("disk/*/*/pages-*/*")
+    assert entry.name == "0b60cf3389dc2ce9184b981aac6c0c34"
+    layers = load_oracle(tmp_path)(torch.tensor([prompt[:16]]), use_cache=True).past_key_values.layers
+    expected = torch.cat([tensor.flatten() for layer in layers for tensor in (layer.keys, layer.values)])
+    torch.testing.assert_close(torch.tensor(np.frombuffer(entry.read_bytes()[48:], "<f4")), expected)
 
 
 def test_a_prompt_larger_than_the_host_streams_from_disk(tiny, tmp_path):
