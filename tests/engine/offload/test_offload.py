@@ -182,6 +182,18 @@ def test_version_1_names_and_payloads_stay_as_they_are(tiny, tmp_path):
     torch.testing.assert_close(torch.tensor(np.frombuffer(entry.read_bytes()[48:], "<f4")), expected)
 
 
+def test_a_duplicate_page_is_not_reused_while_it_is_being_saved(tiny):
+    llm = offloading(tiny, num_gpu_blocks_override=16, max_num_batched_tokens=256)
+    answer(llm)
+    hit = answer(llm)
+    run(llm, [[5]], exactly(1))
+    assert llm.engine.stats().offload_host_saves == 6
+    # Scoring computes the pages again, which frees the first copies for the next prompt.
+    run(llm, [PROMPT], exactly(1, prompt_logprobs=0))
+    evict(llm)
+    assert answer(llm) == hit
+
+
 def test_a_prompt_larger_than_the_host_streams_from_disk(tiny, tmp_path):
     settings = {"host_pages": 2, "kv_offload_disk_gb": 50 * PAGE_GB}
     hit = left_on_disk(tiny, tmp_path, **settings)
