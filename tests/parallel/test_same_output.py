@@ -115,6 +115,17 @@ def test_only_the_leader_draws_preempts_and_cancels(tiny):
     settings = SMALL | {"seed": 1, "num_gpu_blocks_override": 10, "async_scheduling": True}
     with threaded_llm(tiny, **settings, **sizes(2, 2)) as llm:
         assert work(llm) == work(open_llm(tiny, device="cpu", **settings))
+        assert llm.engine.stats().preemptions > 0
+
+
+def test_in_a_pipeline_half_the_sequences_decode_while_the_other_half_are_in_flight(tiny, monkeypatch):
+    prompts, plans = [random_ids(5, seed) for seed in range(6)], []
+    with threaded_llm(tiny, async_scheduling=True, **sizes(1, 2)) as llm:
+        forward = llm.engine.runner.forward
+        monkeypatch.setattr(llm.engine.runner, "forward", lambda plan: (plans.append(plan), forward(plan)))
+        assert tokens(llm, prompts, exactly(8)) == tokens(open_llm(tiny, device="cpu"), prompts, exactly(8))
+    assert [len(plan.slots) for plan in plans] == [6, *[3] * 14]
+    assert all(plan.token_ids.min() >= 0 for plan in plans)
 
 
 def test_a_rank_holds_only_its_share(tiny):

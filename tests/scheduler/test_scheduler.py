@@ -58,7 +58,7 @@ def random_limits(rng, kind):
     pages = rng.choice([1, 1, 2, 6]) * groups.most_pages(max_length, budget, page_size)
     caching = rng.random() < 0.8
     states = slots + rng.choice([int(caching), 3, 40]) if "state" in kind else 0
-    return Limits(slots, budget, max_length, pages, page_size, caching, adapters=2, groups=groups, states=states)
+    return Limits(slots, budget, max_length, pages, page_size, caching, None, 2, groups, states, "turns" in kind)
 
 
 def run_random_traffic(kind, seed):
@@ -106,7 +106,7 @@ def run_random_traffic(kind, seed):
     assert mirror.keys == {key for key in mirror.contents if key in scheduler.memory.pool}
 
 
-KINDS = ["dense", "window", "state", "window and state"]
+KINDS = ["dense", "window", "state", "window and state", "window, state and turns"]
 
 
 @pytest.mark.parametrize("seed", range(15))

@@ -58,6 +58,8 @@ class Engine:
                 adapters=capacity.adapters,
                 groups=capacity.groups,
                 states=capacity.states,
+                # A step with drafts gives up the overlap.
+                take_turns=config.pipeline_parallel_size > 1 and self._overlap and config.speculative_config is None,
             )
         )
         if self._listener is not None:

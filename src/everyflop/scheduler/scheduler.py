@@ -37,6 +37,8 @@ class Limits:
     groups: LayerGroups = field(default_factory=LayerGroups)
     # Entries of recurrent state, if the model has any: one a slot, and with prefix caching at least one more.
     states: int = 0
+    # For a pipeline whose steps overlap: no step waits for a token of the one before, unless one sequence runs alone.
+    take_turns: bool = False
 
 
 class Restorer(Protocol):
@@ -143,6 +145,10 @@ class Scheduler:
             self.memory.slide_windows(slots)
         lengths = table.lengths[slots] + table.pending[slots]
         counts = np.maximum(lengths - table.computed[slots], 0) * (lengths < table.limits[slots])
+        if self.limits.take_turns and len(slots) > 1:
+            counts[table.pending[slots] > 0] = 0
+            # Those held back now are the next step's, which would otherwise be empty.
+            counts[(counts == 1).nonzero()[0][(len(slots) + 1) // 2 :]] = 0
         if counts.sum() > self.limits.step_tokens:
             counts = np.clip(self.limits.step_tokens - (counts.cumsum(dtype=np.int32) - counts), 0, counts)
         extra = self.memory.shortfall(slots, counts)
