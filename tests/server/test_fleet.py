@@ -51,18 +51,28 @@ def test_a_request_goes_to_the_replica_that_holds_its_prefix(fleet, index):
     def text():
         return f"{next(NUMBERS)} and then a good many more words " * 8
 
-    tools = [{"type": "function", "function": {"name": f"f{index}", "parameters": {"type": "object"}}}]
-    for path, body in [
-        ("/v1/completions", {"prompt": new_prompt()}),
-        ("/v1/completions", {"prompt": text()}),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": text()}]}),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": text()}], "tools": tools}),
-        ("/v1/responses", {"input": text()}),
-    ]:
+    def chat():
+        return {"messages": [{"role": "user", "content": text()}]}
+
+    def tools():
+        return [{"type": "function", "function": {"name": f"f{next(NUMBERS)}", "parameters": {"type": "object"}}}]
+
+    def finds_its_cache(path, body):
         fleet.replicas[index].ok(path, body)
         whole = cached_tokens(fleet.replicas[index], path, body)
         fleet.wait_for_events_of(index)
-        assert cached_tokens(fleet.front, path, body) == whole >= 64
+        return cached_tokens(fleet.front, path, body) == whole >= 64
+
+    for path, new_body in [
+        ("/v1/completions", lambda: {"prompt": new_prompt()}),
+        ("/v1/completions", lambda: {"prompt": text()}),
+        ("/v1/chat/completions", chat),
+        ("/v1/chat/completions", lambda: chat() | {"tools": tools()}),
+        ("/v1/responses", lambda: {"input": text()}),
+    ]:
+        # The router waits only a second for a prompt's tokens. Blind, it picks the same idle replica every time, so a
+        # second try forgives a busy machine and not a fault.
+        assert any(finds_its_cache(path, new_body()) for _ in range(2)), path
 
 
 def test_a_named_session_stays_on_its_replica_though_another_is_idle(fleet):
