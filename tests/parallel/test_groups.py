@@ -39,6 +39,20 @@ def test_each_collective_moves_the_right_ranks_data():
     assert on_each_rank(3, work) == [(each, each, [111, -3])] * 3
 
 
+def test_a_repeatable_sum_gives_a_row_the_same_bits_in_any_batch():
+    rows = torch.randn(4, 300, 64, generator=torch.Generator().manual_seed(0))
+
+    def work(group):
+        group.repeatable = True
+        batch, alone = rows[group.rank].clone(), rows[group.rank, -1:].clone()
+        group(batch)
+        group(alone)
+        return batch, alone
+
+    for batch, alone in on_each_rank(4, work):
+        assert torch.equal(batch, rows[0] + rows[1] + rows[2] + rows[3]) and torch.equal(batch[-1:], alone)
+
+
 def test_messages_of_every_length_arrive_whole_and_in_order():
     overhead = len(messages.encode(bytes(1000))) - 1000 + 8
     lengths = [0, *range(messages.HEAD_BYTES - overhead - 2, messages.HEAD_BYTES - overhead + 3), 1 << 20]

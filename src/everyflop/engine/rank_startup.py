@@ -135,6 +135,8 @@ class _RankStartup(Startup):
             world.on_close.append(lambda: torch.set_num_threads(threads))
         free_before = memory_bytes(self.device)[0]
         world.connect(self._seat)
+        if world.links.tensor:
+            world.links.tensor.repeatable = self.config.deterministic
         self._link_bytes = free_before - memory_bytes(self.device)[0]
         started = self.run()
 

@@ -27,6 +27,7 @@ class Group:
 
     def __init__(self, backend: Any, rank: int, size: int) -> None:
         self.backend, self.rank, self.size = backend, rank, size
+        self.repeatable = False
 
     @classmethod
     def gloo(cls, store: dist.Store, rank: int, size: int, loopback: bool) -> "Group":
@@ -54,8 +55,15 @@ class Group:
         """Sum in place."""
         self._run(self.backend.allreduce, dist.AllreduceOptions(), [tensor], timeout=timeout)
 
-    # A layer's hook for its all-reduce.
-    __call__ = all_reduce
+    def __call__(self, tensor: Tensor) -> None:
+        """A layer's all-reduce. The usual one adds in an order that depends on the batch. Two terms have no order."""
+        if not self.repeatable or self.size < 3:
+            return self.all_reduce(tensor)
+        first, *others = self.all_gather(tensor)
+        total = first.float()
+        for part in others:
+            total += part
+        tensor.copy_(total)
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         options = dist.BroadcastOptions()

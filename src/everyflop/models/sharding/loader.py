@@ -63,7 +63,7 @@ class RankLoader(Loader):
         return replace(super().layer(index), reduce=self._links.tensor)
 
     def matrix(self, module: str, rows: int, columns: int) -> Matrix:
-        cut, format_ = self._share.cut(module), self.stored_as and self.stored_as.targeted_format(module)
+        cut, format_ = self._share.cut(module), self.stored_as.targeted_format(module) if self.stored_as else None
         if cut is None or format_ is None or not is_quantized(self.checkpoint, module):
             return super().matrix(module, rows, columns)
         return read_cut(self.checkpoint, module, rows if cut.columns else cut.size, columns, format_, cut)
