@@ -25,8 +25,13 @@ class StreamTile(NamedTuple):
     blocks: int
 
 
-def choose_tile(chip: Chip, blocks: int, k: int, tokens: int, packed: bool) -> StreamTile:
-    return StreamTile(16, 4, 1) if packed and blocks < 2 * chip.sm_count else StreamTile(8, 2, 2)
+def choose_tile(chip: Chip, blocks: int, tokens: int, packed: bool) -> StreamTile:
+    if not packed:
+        return StreamTile(8, 2 if tokens <= 8 else 4, 2)
+    # Unpacking needs many warps on an SM, from one wide block or from several.
+    if blocks <= chip.sm_count:
+        return StreamTile(16, 2, 1)
+    return StreamTile(8, 2, 3 if tokens <= 8 and blocks > 2 * chip.sm_count else 2)
 
 
 def suits(chip: Chip, x: Tensor, weight: Tensor | Packed, epilogue: Epilogue) -> bool:
@@ -51,7 +56,7 @@ def stream_product(
     if norm and norm.weight.dtype != x.dtype:
         x, norm = rms_norm(x, norm), None
     (n, k), rows, token_tiles = weight.shape, _rows(weight), -(-len(x) // 8)
-    tile = tile or choose_tile(chip, n // rows, k, len(x), isinstance(weight, Packed))
+    tile = tile or choose_tile(chip, n // rows, len(x), isinstance(weight, Packed))
     matrix, form = (weight, None, None, None), {"BITS": 16}
     if isinstance(weight, Packed):
         matrix = weight[:4]
