@@ -8,12 +8,14 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from everyflop import EveryflopError
+from everyflop import EveryflopError, LoRARequest
 from everyflop.cli.models import app
 from everyflop.models.config import read_spec, spec_from_config
 from everyflop.models.families import FAMILIES, MULTIMODAL
 from everyflop.models.fields import Fields
 from everyflop.models.parameters import count_parameters
+from everyflop.models.products import model_products
+from tests.adapters import save_adapter
 from tests.engine.common import exactly, open_llm, random_ids, run
 from tests.oracle import all_logprobs, load_oracle
 from tests.tiny import save_random_model, save_tiny_model, tiny_settings
@@ -106,6 +108,33 @@ def test_bfloat16_logprobs_are_about_as_close_as_transformers_own(name, tmp_path
     print(f"{name}: {ours.mean():.4f} against {theirs.mean():.4f}")
     assert llm.engine.info.cuda_graphs
     assert ours.mean() <= 1.5 * theirs.mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_adapter_with_drafts_matches_peft(name, tmp_path):
+    folder = save_tiny_model(tmp_path / "model", MODELS[name][0], **MODELS[name][1])
+    products = model_products(read_spec(folder))
+    adapter = save_adapter(
+        folder, tmp_path / "adapter", target_modules=[part for each in products for part, _ in each.parts]
+    )
+    llm = open_llm(folder, enable_lora=True, speculative_config={"model": str(folder), "num_speculative_tokens": 3})
+    results = run(llm, [random_ids(40)], exactly(12, logprobs=TOP), lora_request=LoRARequest("one", 1, str(adapter)))
+    assert llm.engine.stats().draft_tokens > 0
+    assert errors(results, load_oracle(folder, adapter)).max() < 1e-3 < errors(results, load_oracle(folder)).mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_fp8_weights_and_cache_keep_the_models_predictions(name, tmp_path):
+    folder = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
+    llm, oracle = open_llm(folder, quantization="fp8", kv_cache_dtype="fp8"), load_oracle(folder)
+    (result,) = run(llm, [prompt := random_ids(200)], exactly(1, prompt_logprobs=0))
+    ours = torch.tensor(
+        [table[token].logprob for table, token in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
+    )
+    exact = all_logprobs(oracle, prompt)[range(199), prompt[1:]]
+    assert 1e-3 < (ours - exact).abs().mean() < exact.std() / 3
 
 
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

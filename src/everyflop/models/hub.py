@@ -4,8 +4,8 @@ from pathlib import Path
 
 from everyflop.core.errors import ModelError
 
-# Some repositories hold the same weights again in other layouts.
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+# Some repositories hold the same weights again in other layouts. Shards go by two patterns.
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors"]
 _SMALL_FILES = ["*.json", "*.jinja"]
 
 
@@ -23,7 +23,7 @@ def resolve_model(model: str, revision: str | None = None, weights: bool = True)
 
 
 def _has_weights(folder: Path) -> bool:
-    shards = list(folder.glob("model-*-of-*.safetensors"))
+    shards = list(folder.glob("model*-of-*.safetensors"))
     return (folder / "model.safetensors").exists() or any(shard.stem.endswith(f"{len(shards):05}") for shard in shards)
 
 
