@@ -56,10 +56,8 @@ class LateMover(Mover):
     def settle(self, wanted):
         self.run_while(lambda pages, slots: set(pages) & set(wanted))
 
-    def is_done(self, pages):
-        if done := self.rng.random() < 0.4:
-            self.settle(pages)
-        return done
+    def is_nearly_done(self, pages):
+        return self.rng.random() < 0.4
 
     def synchronize(self):
         self.run_while(lambda pages, slots: True)

@@ -1,8 +1,8 @@
 """Copies pages between a device pool and slots of pinned host memory, on streams beside the model's."""
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,13 @@ from everyflop.runner.transfer import upload
 
 # Pages cross the bus packed, this much at a time. It bounds the device memory that a copy needs.
 CHUNK_BYTES = 1 << 26
+# About 4 ms over PCIe 5, which is what the host takes to plan and launch a step.
+_LAST_CHUNKS = 3
 _SLAB_BYTES = 1 << 30
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+
+# Takes a chunk's rows in each of the pool's tensors, and its runs of host slots.
+_Move = Callable[[list[Tensor], list[Tensor]], None]
 
 
 def page_bytes(pool: list[Tensor]) -> int:
@@ -42,38 +47,23 @@ class Mover:
         ]
         self._places = [(slab, row) for slab in self._slabs for row in range(len(slab))]
         self.slots = len(self._places)
-        # A high priority lets the short packing kernels in between a long step's.
-        self._out, self._in = (torch.cuda.Stream(self._device, priority=-1) if on_gpu else None for _ in range(2))
+        # A high priority lets the short packing kernels in between a long step's. Loads take turns on two streams,
+        # so that one chunk is unpacked while the next crosses the bus.
+        streams = [torch.cuda.Stream(self._device, priority=-1) for _ in range(3 * on_gpu)]
+        self._out, self._in = streams[:1], streams[1:]
         self._page_events: dict[int, Any] = {}
         self._slot_events: dict[int, Any] = {}
 
-    @torch.inference_mode()
     def save(self, pages: list[int], slots: list[int]) -> None:
-        with self._on(self._out):
-            for indices, runs in self._chunks(pages, slots):
-                parts = [
-                    rows.index_select(0, index).view(-1, width)
-                    for rows, index, width in zip(self._rows, indices, self._widths, strict=True)
-                ]
-                packed = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-                for host, run in zip(runs, packed.split([len(host) for host in runs]), strict=True):
-                    host.copy_(run, non_blocking=True)
-                del parts, packed, run
+        self._copy(self._pack, self._out, pages, slots)
 
-    @torch.inference_mode()
     def load(self, pages: list[int], slots: list[int]) -> None:
-        with self._on(self._in):
-            for indices, runs in self._chunks(pages, slots):
-                counts = [len(host) for host in runs]
-                packed = self._rows[0].new_empty(sum(counts), sum(self._widths))
-                for host, run in zip(runs, packed.split(counts), strict=True):
-                    run.copy_(host, non_blocking=True)
-                for rows, index, part in zip(self._rows, indices, packed.split(self._widths, 1), strict=True):
-                    rows.index_copy_(0, index, part.reshape(len(index), -1))
-                del packed, run, part
+        self._copy(self._unpack, self._in, pages, slots)
 
-    def is_done(self, pages: list[int]) -> bool:
-        return all(event.query() for event in _events(self._page_events, pages))
+    def is_nearly_done(self, pages: list[int]) -> bool:
+        """Whether their copies have ended, or are under way and will end before a step planned now could start."""
+        done = [event.query() for event in _events(self._page_events, pages)]
+        return all(done) or (any(done) and done.count(False) <= _LAST_CHUNKS)
 
     def settle(self, pages: list[int]) -> None:
         """Make later steps wait for the copies of these pages. The host does not wait."""
@@ -82,7 +72,7 @@ class Mover:
                 event.wait(torch.cuda.current_stream(self._device))
 
     def synchronize(self) -> None:
-        for stream in filter(None, (self._out, self._in)):
+        for stream in self._out + self._in:
             stream.synchronize()
 
     def host_bytes(self, slot: int) -> memoryview:
@@ -94,33 +84,50 @@ class Mover:
 
     def warm_up(self) -> None:
         """Load the kernels and take the device memory for packing now, while no request waits."""
-        some = list(range(min(self._chunk, self.slots, self._pool_pages)))
+        some = list(range(min(2 * self._chunk, self.slots, self._pool_pages)))
         for count in {1, len(some)}:
             self.save(some[:count], some[:count])
             self.load(some[:count], some[:count])
         self.synchronize()
 
-    def _on(self, stream: torch.cuda.Stream | None) -> AbstractContextManager:
-        if stream is None:
-            return nullcontext()
-        stream.wait_stream(torch.cuda.current_stream(self._device))
-        return torch.cuda.stream(stream)
+    @torch.inference_mode()
+    def _copy(self, move: _Move, streams: list[torch.cuda.Stream], pages: list[int], slots: list[int]) -> None:
+        page_of = dict(zip(slots, pages, strict=True))
+        slots = sorted(slots)
+        for turn, first in enumerate(range(0, len(slots), self._chunk)):
+            own_slots = slots[first : first + self._chunk]
+            own_pages = [page_of[slot] for slot in own_slots]
+            with self._fenced(streams[turn % len(streams)], own_pages, own_slots) if streams else nullcontext():
+                rows = [np.array(own_pages)[:, None] + np.arange(planes) * self._pool_pages for planes in self._planes]
+                move([index.view(-1).long() for index in upload(self._device, *rows)], self._runs(own_slots))
 
-    def _chunks(self, pages: list[int], slots: list[int]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """For each chunk, its rows in each tensor and its runs of host slots. The caller's copy is fenced around."""
-        slots, pages = map(list, zip(*sorted(zip(slots, pages, strict=True)), strict=True))
-        rows = [np.array(pages)[:, None] + np.arange(planes) * self._pool_pages for planes in self._planes]
-        indices = [index.long() for index in upload(self._device, *rows)]
-        for first in range(0, len(pages), self._chunk):
-            chunk = slice(first, first + self._chunk)
-            for earlier in _events(self._page_events, pages[chunk]) | _events(self._slot_events, slots[chunk]):
-                earlier.wait()
-            yield [index[chunk].view(-1) for index in indices], self._runs(slots[chunk])
-            if self._device.type == "cuda":
-                event = torch.cuda.Event(blocking=True)
-                event.record()
-                self._page_events.update(dict.fromkeys(pages[chunk], event))
-                self._slot_events.update(dict.fromkeys(slots[chunk], event))
+    @contextmanager
+    def _fenced(self, stream: torch.cuda.Stream, pages: list[int], slots: list[int]) -> Iterator[None]:
+        stream.wait_stream(torch.cuda.current_stream(self._device))
+        for earlier in _events(self._page_events, pages) | _events(self._slot_events, slots):
+            stream.wait_event(earlier)
+        with torch.cuda.stream(stream):
+            yield
+        event = stream.record_event(torch.cuda.Event(blocking=True))
+        self._page_events.update(dict.fromkeys(pages, event))
+        self._slot_events.update(dict.fromkeys(slots, event))
+
+    def _pack(self, indices: list[Tensor], runs: list[Tensor]) -> None:
+        parts = [
+            rows.index_select(0, index).view(-1, width)
+            for rows, index, width in zip(self._rows, indices, self._widths, strict=True)
+        ]
+        packed = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        for host, run in zip(runs, packed.split([len(host) for host in runs]), strict=True):
+            host.copy_(run, non_blocking=True)
+
+    def _unpack(self, indices: list[Tensor], runs: list[Tensor]) -> None:
+        counts = [len(host) for host in runs]
+        packed = self._rows[0].new_empty(sum(counts), sum(self._widths))
+        for host, run in zip(runs, packed.split(counts), strict=True):
+            run.copy_(host, non_blocking=True)
+        for rows, index, part in zip(self._rows, indices, packed.split(self._widths, 1), strict=True):
+            rows.index_copy_(0, index, part.reshape(len(index), -1))
 
     def _runs(self, slots: list[int]) -> list[Tensor]:
         runs: list[list[Any]] = []

@@ -114,10 +114,11 @@ class Offload:
         if any(reused):
             self.store.save([_keyed(own) for own in reused])
             self.store.settle([[page for page, _ in own] for own in reused])
-        if any(soon := [self._soon_evicted(pool) for pool in range(len(self._pools))]):
-            self.store.save(soon)
         if idle and self._restores:
+            # Nothing is taking pages, so the restore gets the bus to itself.
             time.sleep(_IDLE_PAUSE_S)
+        elif any(soon := [self._soon_evicted(pool) for pool in range(len(self._pools))]):
+            self.store.save(soon)
 
     def clear(self) -> None:
         for request_id in list(self._restores):

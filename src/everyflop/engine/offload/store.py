@@ -156,7 +156,7 @@ class Store:
             self._disk_rests_until = time.monotonic() + REST_S
             if self.disk:
                 self.disk.warn("slow", f"--kv-offload-dir is too slow to read from. It is not read for {REST_S:g} s.")
-        return all(t.mover.is_done(list(own.values())) for t, own in zip(self.tiers, restore.pages, strict=True))
+        return all(t.mover.is_nearly_done(list(own.values())) for t, own in zip(self.tiers, restore.pages, strict=True))
 
     def _advance_pool(self, restore: _Restore, pool: int) -> bool:
         tiers, pending = self.tiers[pool], restore.pending[pool]

@@ -42,7 +42,7 @@ class Tiers:
         with self._changed:
             self.touch([key for key in pages if key in self.slot_of])
             keys = [key for key in pages if key not in self.slot_of and key not in self.arriving]
-            slots = self._claim(len(keys), keep)
+            slots = sorted(self._claim(len(keys), keep))
             keys = keys[len(keys) - len(slots) :]
             if keys:
                 self.mover.save([pages[key] for key in keys], slots)
