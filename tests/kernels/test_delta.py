@@ -36,6 +36,10 @@ def kernel(*values):
     return pytest.param(*values, marks=pytest.mark.kernel)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def table(rows):
     return make_rows(rows, DEVICE)
 
@@ -130,7 +134,7 @@ def recurrence(inputs, parameters):
 @pytest.mark.parametrize(("run", "dtype"), [kernel(delta_rule, HALF), (delta_rule_reference, torch.float32)])
 @pytest.mark.parametrize(
     ("step", "rate", "alike"),
-    [("short", 0.1, False), ("long", 0.001, False), ("long", 16, False), ("long", 0.001, True)],
+    [("short", 0.1, False), ("long", 0.001, False), slow("long", 16, False), slow("long", 0.001, True)],
 )
 def test_delta_rule_matches_the_recurrence(run, dtype, step, rate, alike):
     torch.manual_seed(0)
@@ -160,6 +164,7 @@ def test_a_sequence_of_nan_stays_nan_and_spares_those_in_its_chunk(part):
         assert_rows_close(out[others], expected[others], TOLERANCE[HALF])
 
 
+@pytest.mark.slow
 @pytest.mark.kernel
 def test_repeatable_results_are_bitwise_the_same_however_the_sequence_is_cut():
     torch.manual_seed(0)

@@ -43,7 +43,10 @@ def run_in_steps(block, spec, x, cuts):
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
-    [(torch.float32, 2e-5), pytest.param(HALF, 12 * torch.finfo(HALF).eps, marks=pytest.mark.kernel)],
+    [
+        (torch.float32, 2e-5),
+        pytest.param(HALF, 12 * torch.finfo(HALF).eps, marks=[pytest.mark.kernel, pytest.mark.slow]),
+    ],
 )
 def test_block_matches_transformers_across_steps(folder, dtype, tolerance):
     torch.manual_seed(0)
