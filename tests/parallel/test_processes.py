@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -45,6 +46,10 @@ def gone(process):
         return True
 
 
+def listening(process):
+    return {connection.laddr for connection in process.net_connections() if not connection.raddr}
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -77,19 +82,25 @@ def torchrun(node, port, processes, *arguments):
     )
 
 
-def test_a_rank_survives_ctrl_c_listens_on_loopback_and_fails_the_engine_when_killed(tiny, monkeypatch):
-    llm = open_llm(tiny, device="cpu", **sizes(2))
+def test_a_rank_survives_ctrl_c_listens_on_loopback_and_fails_the_engine_when_killed(tiny, request):
+    before, llm = listening(psutil.Process()), open_llm(tiny, device="cpu", **sizes(2))
     (follower,) = followers()
-    listening = [
-        each for process in (psutil.Process(), follower) for each in process.net_connections() if not each.raddr
-    ]
-    assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+    assert {address.ip for address in listening(psutil.Process()) - before | listening(follower)} == {"127.0.0.1"}
 
     tensor = llm.engine.runner.world.links.tensor
-    reduce = tensor.all_reduce
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tensor, "all_reduce", lambda values: (signal.raise_signal(signal.SIGINT), reduce(values)))
+
+    def interrupted_once(values):
+        del tensor.all_reduce
         follower.send_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        tensor.all_reduce(values)
+
+    # A shell's background job ignores the signal.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+    tensor.all_reduce = interrupted_once
+    with pytest.raises(KeyboardInterrupt):
         answers(llm)
     assert_same(answers(llm), answers(open_llm(tiny, device="cpu")))
 

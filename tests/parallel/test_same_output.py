@@ -58,7 +58,13 @@ def test_family_gives_the_single_process_output(tmp_path, name):
             assert tokens(llm, PROMPTS, exactly(6)) == expected[0]
 
 
-@pytest.mark.parametrize("name", ["gptq asymmetric", "awq", "modelopt nvfp4", "mxfp4", "mxfp8"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gptq asymmetric",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("awq", "modelopt nvfp4", "mxfp4", "mxfp8")),
+    ],
+)
 def test_quantised_model_gives_the_single_process_output(tmp_path, name):
     settings, writer = stored.PLAIN_FORMATS[name]
     head = {"lm_head": writer} if name.startswith("gptq") else {}
@@ -88,7 +94,7 @@ def test_adapters_take_turns_in_one_slot_on_every_rank(tmp_path, family):
             assert_same(ask(llm), expected)
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize("method", [pytest.param("ngram", marks=pytest.mark.slow), "draft_model"])
 def test_speculation_changes_nothing(tiny, method):
     prompts, params = [random_ids(5) * 6, random_ids(9)], exactly(40)
     settings = {"method": method, "num_speculative_tokens": 3} | ({"model": str(tiny)} if method != "ngram" else {})
@@ -97,6 +103,7 @@ def test_speculation_changes_nothing(tiny, method):
         assert llm.engine.stats().draft_tokens > 0
 
 
+@pytest.mark.slow
 def test_only_the_leader_draws_preempts_and_cancels(tiny):
     """Followers have no scheduler, clock or seed. They never see a penalty or a mask, so their own draws differ."""
 
