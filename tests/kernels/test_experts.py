@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from everyflop.kernels import expert_gemv
 from everyflop.kernels.check_case import Draw
 from everyflop.kernels.check_experts import RULES, draw_stack, gemv_case, product_case, routing_case
+from everyflop.kernels.gemv import GemvTile
 from everyflop.kernels.grouped_product import GroupedTile, grouped_product
 from everyflop.kernels.routing import Routing, Rule, choose_experts, group_pairs_reference
 from tests.kernels.devices import DEVICE, HALF, ON_GPU, ints
@@ -43,6 +45,14 @@ def test_the_second_product_is_weighed_and_summed():
 @pytest.mark.parametrize(("kind", "rule"), [("plain", "softmax"), ("int8", "softmax in groups")])
 def test_one_token_streams_through_its_experts(kind, rule):
     assert_passes(gemv_case(kind, rule, HALF, hidden=10, width=3))
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4", "fp8 blocks"])
+def test_one_token_streams_through_experts_with_groups_of_scales(kind, monkeypatch):
+    monkeypatch.setitem(RULES, "softmax", (40, Rule(2)))
+    # Wide tiles, since the interpreter pays by the block.
+    monkeypatch.setattr(expert_gemv, "choose_tiles", lambda *_: (GemvTile(128, 128, 4), GemvTile(64, 64, 4)))
+    assert_passes(gemv_case(kind, "softmax", HALF, hidden=256 if "blocks" in kind else 192, width=128))
 
 
 def test_a_pair_gets_the_same_bits_in_a_tile_of_any_size():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -120,7 +121,9 @@ def product_case(kind: str, tokens: int, gated: bool, dtype: torch.dtype = BF16,
     return Case(name, inputs, run, reference, tolerance, lambda chip: chip.has_fp8 or "fp8" not in kind)
 
 
-def gemv_case(kind: str, rule_name: str, dtype: torch.dtype = BF16, hidden: int = 2056, width: int = 776) -> Case:
+def gemv_case(kind: str, rule_name: str, dtype: torch.dtype = BF16, hidden: int = 0, width: int = 0) -> Case:
+    unit = 8 if kind in ("plain", "fp8", "int8") else 128
+    hidden, width = hidden or 2048 + unit, width or 768 + unit
     count, rule = RULES[rule_name]
     owned, gating = range(8, 40), Gating(GELU) if rule.sigmoid else CLAMPED
 
@@ -175,7 +178,8 @@ def _cases() -> Iterator[Case]:
     yield from (product_case(kind, 2000, gated=True, n=5760, k=2880) for kind in ("mxfp4", "int4"))
     yield product_case("int4", 70, gated=True, dtype=torch.float16)
     yield product_case("plain", 330, gated=True, dtype=FP32)
-    yield from (gemv_case(kind, name) for kind, name in zip(("plain", "plain", "fp8"), RULES, strict=True))
+    kinds = "plain", "plain", "fp8", "mxfp4", "int4", "nvfp4", "fp8 blocks"
+    yield from (gemv_case(kind, name) for kind, name in zip(kinds, cycle(RULES)))
 
 
 def expert_cases(chip: Chip) -> list[Case]:

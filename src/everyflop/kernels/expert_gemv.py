@@ -10,25 +10,26 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from everyflop.hardware.chip import Chip
-from everyflop.kernels.expert_stack import Stack
+from everyflop.kernels.expert_rows import finish_rows, load_rows, multiply_rows, row_shape
+from everyflop.kernels.expert_stack import RUN, Stack
 from everyflop.kernels.gating import Gating, apply_gate
 from everyflop.kernels.gemv import GemvTile
 from everyflop.kernels.launch import await_inputs, launch
 from everyflop.kernels.norm import Norm
 from everyflop.kernels.routing import Routing, best_experts, finish_token, weigh_experts
 
-
-def suits(stack: Stack) -> bool:
-    """It takes plain weights, and 8-bit ones with a scale a row."""
-    return not stack.packed and stack.group == stack.shape[2]
+# The second kernel loads this many steps before it waits for the first.
+EARLY_STEPS = 3
 
 
-def choose_tiles(hidden: int, width: int, top_k: int) -> tuple[GemvTile, GemvTile]:
-    columns = min(1024, triton.next_power_of_2(max(hidden, 8)))
+def choose_tiles(down: Stack, top_k: int) -> tuple[GemvTile, GemvTile]:
+    _, hidden, width = down.shape
     # The second kernel's block takes the same rows of every chosen expert, and gives each expert whole warps.
     warps = 8 if width * top_k > 8192 else 4
     share = 256 * max(1, warps // triton.next_power_of_2(top_k))
-    return GemvTile(8, columns, 4), GemvTile(4, min(share, triton.next_power_of_2(max(width, 8))), warps)
+    columns = [min(most, triton.next_power_of_2(max(k, RUN))) for most, k in ((1024, hidden), (share, width))]
+    rows = 16 if down.packed else 8
+    return GemvTile(rows, columns[0], 4), GemvTile(rows // 2, columns[1], warps)
 
 
 @triton.jit
@@ -41,6 +42,8 @@ def _gate_up_kernel(
     cache_slots: tl.tensor,
     values: tl.tensor,
     scale: tl.tensor,
+    zeros: tl.tensor,
+    row_scale: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     FIRST: tl.constexpr,
@@ -48,14 +51,11 @@ def _gate_up_kernel(
     EXPERTS: tl.constexpr,
     RULE: tl.constexpr,
     GATING: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    SHAPE: tl.constexpr,
     WARPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    choice, first_row = tl.program_id(1), tl.program_id(0) * ROWS
+    choice, first_row = tl.program_id(1), tl.program_id(0) * SHAPE.rows
     if PDL:
         # In this order, so that the next kernel may read the logits as soon as it starts.
         gdc_wait()
@@ -66,26 +66,16 @@ def _gate_up_kernel(
     if not real or expert < 0 or expert >= OWNED:
         return
 
-    rows = expert.to(tl.int64) * N + tl.minimum(first_row + tl.arange(0, ROWS), N - 1)[None, :]
-    lanes = tl.arange(0, COLUMNS // 8)[:, None, None] * 8 + tl.arange(0, 8)[None, None, :]
-    sums = tl.zeros((COLUMNS // 8, ROWS), tl.float32)
-    squares = tl.zeros((COLUMNS // 8, 1), tl.float32)
-    for start in tl.static_range(0, K, COLUMNS):
-        columns = start + lanes
-        inside = columns < K
-        tile = tl.load(values + rows[:, :, None] * K + columns, mask=inside, other=0.0, eviction_policy="evict_first")
-        inputs = tl.load(x + columns, mask=inside, other=0.0).to(tl.float32)
-        squares += tl.sum(inputs * inputs, 2)
-        inputs *= tl.load(norm_weight + columns, mask=inside, other=0.0).to(tl.float32)
-        sums += tl.sum(tile.to(tl.float32) * inputs, 2)
-
-    result = tl.sum(sums, 0)[None, :] * tl.rsqrt(tl.sum(squares) / K + eps)
-    if scale is not None:
-        result *= tl.load(scale + rows)
-    if bias is not None:
-        result += tl.load(bias + rows).to(tl.float32)
-    outputs = first_row // 2 + tl.arange(0, ROWS // 2)[None, :]
-    tl.store(out + choice * (N // 2) + outputs, apply_gate(result, GATING), mask=outputs < N // 2)
+    experts, used = expert + tl.zeros((1,), tl.int32), tl.full((1,), True, tl.int1)
+    sums, squares = 0.0, 0.0
+    for start in tl.static_range(0, tl.constexpr(SHAPE.k), tl.constexpr(SHAPE.columns)):
+        loaded = load_rows((values, scale, zeros), experts, used, first_row, start, SHAPE)
+        products, more_squares = multiply_rows(loaded, x, norm_weight, used, start, SHAPE)
+        sums, squares = sums + products, squares + more_squares
+    factor = tl.rsqrt(tl.sum(squares) / (SHAPE.k * SHAPE.side_by_side) + eps)
+    activated = apply_gate(finish_rows(sums, factor, row_scale, bias, experts, used, first_row, SHAPE), GATING)
+    outputs = first_row // 2 + tl.arange(0, activated.shape[1])[None, :]
+    tl.store(out + choice * (SHAPE.n // 2) + outputs, activated, mask=outputs < SHAPE.n // 2)
 
 
 @triton.jit
@@ -97,6 +87,8 @@ def _down_kernel(
     cache_slots: tl.tensor,
     values: tl.tensor,
     scale: tl.tensor,
+    zeros: tl.tensor,
+    row_scale: tl.tensor,
     bias: tl.tensor,
     shared: tl.tensor,
     shared_gate: tl.tensor,
@@ -106,49 +98,39 @@ def _down_kernel(
     OWNED: tl.constexpr,
     EXPERTS: tl.constexpr,
     RULE: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    SHAPE: tl.constexpr,
     WARPS: tl.constexpr,
+    STEPS: tl.constexpr,
     EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    choices = tl.arange(0, triton.next_power_of_2(RULE.top_k))[:, None]
-    real = tl.load(cache_slots) >= 0
+    first_row, real = tl.program_id(0) * SHAPE.rows, tl.load(cache_slots) >= 0
     best = best_experts(logits, correction, EXPERTS, RULE, WARPS)
-    experts = best[:, None] - FIRST
+    experts = best - FIRST
     used = real & (experts >= 0) & (experts < OWNED)
-
-    first_row = tl.program_id(0) * ROWS
-    rows = experts.to(tl.int64) * N + tl.minimum(first_row + tl.arange(0, ROWS), N - 1)[None, :]
-    # Tiles are [thread, choice, row, vector].
-    lanes = tl.arange(0, COLUMNS // 8)[:, None, None, None] * 8 + tl.arange(0, 8)[None, None, None, :]
-    starts, readable = values + rows[None, :, :, None] * K + lanes, used[None, :, :, None]
     # The weights do not depend on the previous kernel: memory stays busy while that one drains.
-    tiles: tl.tuple = ()
-    for start in tl.static_range(0, EARLY * COLUMNS, COLUMNS):
-        tiles += (tl.load(starts + start, readable & (lanes < K - start), 0.0, eviction_policy="evict_first"),)
-    weights = weigh_experts(logits, best, expert_scale, EXPERTS, RULE)[:, None]
+    early: tl.tuple = ()
+    for step in tl.static_range(EARLY):
+        early += (load_rows((values, scale, zeros), experts, used, first_row, step * SHAPE.columns, SHAPE),)
+    weights = weigh_experts(logits, best, expert_scale, EXPERTS, RULE)
     await_inputs(PDL)
 
-    sums = tl.zeros((COLUMNS // 8, choices.shape[0], ROWS), tl.float32)
-    for start in tl.static_range(0, K, COLUMNS):
-        inside = readable & (lanes < K - start)
-        if start < EARLY * COLUMNS:
-            tile = tiles[start // COLUMNS]
+    sums = 0.0
+    for step in tl.static_range(STEPS):
+        if step < EARLY:
+            loaded = early[step]
         else:
-            tile = tl.load(starts + start, inside, 0.0, eviction_policy="evict_first")
-        inputs = tl.load(x + choices[None, :, :, None] * K + start + lanes, inside, 0.0)
-        sums += tl.sum(tile.to(tl.float32) * inputs.to(tl.float32), 3)
+            loaded = load_rows((values, scale, zeros), experts, used, first_row, step * SHAPE.columns, SHAPE)
+        sums += multiply_rows(loaded, x, None, used, step * SHAPE.columns, SHAPE)[0]
+    results = finish_rows(sums, 1.0, row_scale, bias, experts, used, first_row, SHAPE)
+    total = tl.sum(tl.where(used[:, None], results * weights[:, None], 0.0), 0)
+    finish_token(total, 0, first_row + tl.arange(0, total.shape[0]), shared, shared_gate, out, ACCUMULATE, SHAPE.n)
 
-    results = tl.sum(sums, 0)
-    if scale is not None:
-        results *= tl.load(scale + rows, mask=used, other=0.0)
-    if bias is not None:
-        results += tl.load(bias + rows, mask=used, other=0.0).to(tl.float32)
-    total = tl.sum(tl.where(used, results * weights, 0.0), 0)
-    finish_token(total, 0, first_row + tl.arange(0, ROWS), shared, shared_gate, out, ACCUMULATE, N)
+
+def _matrices(stack: Stack) -> tuple[Tensor | None, ...]:
+    """One scale for all of an 8-bit row is applied at the end."""
+    by_row = not stack.packed and stack.group == stack.shape[2]
+    return (stack.values, None, None, stack.scale, stack.bias) if by_row else stack[:5]
 
 
 def expert_gemv(
@@ -166,27 +148,28 @@ def expert_gemv(
     out: Tensor,
     accumulate: bool,
     tiles: tuple[GemvTile, GemvTile] | None = None,
-    early: int = 3,
 ) -> None:
     """`x` is [1, hidden], and is not quantised for 8-bit weights. The last arguments are those of `combine`."""
     (_, hidden, width), (rule, owned, correction, expert_scale) = down.shape, routing
-    first, second = tiles or choose_tiles(hidden, width, rule.top_k)
+    first, second = tiles or choose_tiles(down, rule.top_k)
     activated = x.new_empty(rule.top_k, width)
     choosing = owned.start, len(owned), logits.shape[1], rule
     launch(
         _gate_up_kernel,
         (triton.cdiv(2 * width, first.rows), rule.top_k),
-        *(x, *norm, logits, correction, cache_slots, gate_up.values, gate_up.scale, gate_up.bias, activated),
-        *(*choosing, gating, 2 * width, hidden, *first),
+        *(x, *norm, logits, correction, cache_slots, *_matrices(gate_up), activated),
+        *(*choosing, gating, row_shape(gate_up, first, 1), first.warps),
         PDL=chip.has_dependent_launch,
         num_warps=first.warps,
     )
+    shape, steps = row_shape(down, second, triton.next_power_of_2(rule.top_k)), triton.cdiv(width, second.columns)
     launch(
         _down_kernel,
         (triton.cdiv(hidden, second.rows),),
-        *(activated, logits, correction, expert_scale, cache_slots, down.values, down.scale, down.bias),
-        *(shared, shared_gate, out, accumulate, *choosing, hidden, width, *second),
-        EARLY=min(early, triton.cdiv(width, second.columns)),
+        *(activated, logits, correction, expert_scale, cache_slots, *_matrices(down)),
+        *(shared, shared_gate, out, accumulate, *choosing, shape, second.warps),
+        STEPS=steps,
+        EARLY=min(steps, EARLY_STEPS),
         PDL=chip.has_dependent_launch,
         num_warps=second.warps,
     )

@@ -90,7 +90,7 @@ def _unpack_codes(words: Tensor, fp4: bool) -> Tensor:
 
 
 @triton.jit
-def _pair_bits(words: tl.tensor, FP4: tl.constexpr) -> tl.tuple:
+def pair_bits(words: tl.tensor, FP4: tl.constexpr) -> tl.tuple:
     """Each word's four pairs, as `scale_pairs` takes them."""
     if FP4:
         SIGNS: tl.constexpr = ~0x7FFF7FFF
@@ -104,32 +104,45 @@ def _pair_bits(words: tl.tensor, FP4: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _by_word(copies: tl.tensor) -> tl.tensor:
+    """[runs, rows / 16, 4, 16] to [runs, rows, 4]."""
+    return tl.reshape(tl.permute(copies, (0, 1, 3, 2)), (copies.shape[0], copies.shape[1] * 16, 4))
+
+
+@triton.jit
 def unpack_tile(
     words: tl.tensor,
     scale: tl.tensor,
     zeros: tl.tensor,
-    rows: tl.tensor,
+    first_row: tl.tensor,
     first_run: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
     RUNS: tl.constexpr,
     FP4: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, 32 RUNS] of one expert, from `scale_pairs`, without the row scales. Past the end, a run repeats."""
-    runs = first_run + tl.arange(0, RUNS)[None, :, None]
+    """[ROWS, 32 RUNS] of one expert, from `scale_pairs`, without the row scales. Past an edge, the matrix repeats."""
+    runs = first_run + tl.arange(0, RUNS)
     if K // 32 % RUNS:
         runs = tl.minimum(runs, K // 32 - 1)
-    rows = rows[:, None, None]
-    pairs = _pair_bits(tl.load(words + (runs * N + rows) * 4 + tl.arange(0, 4)[None, None, :]), FP4)
+    # A tile lies in shared memory as it is shaped here, and in these shapes a warp's reads meet in no bank.
+    places = 4 * first_row + tl.arange(0, 4 * ROWS)
+    places = places % (4 * N) if N % ROWS else places
+    tile = tl.load(words + runs[:, None] * (4 * N) + places[None, :])
+    pairs = pair_bits(tl.reshape(tile, (RUNS, ROWS, 4)), FP4)
+    rows = first_row + 16 * tl.arange(0, ROWS // 16)[None, :, None, None] + tl.arange(0, 16)[None, None, None, :]
+    rows = rows % N if N % ROWS else rows
     values: tl.tuple = ()
     for pair in tl.static_range(4):
         if pair * 8 % GROUP == 0 or (GROUP % 32 and 32 % GROUP):
             # A copy for each word: the compiler loads ahead only what gives every thread 4 bytes.
-            groups = tl.broadcast_to((runs * 32 + pair * 8) // GROUP * N + rows, pairs[0].shape)
-            factor = pair_scale(tl.load(scale + groups), FAST)
-            zero = 8 if zeros is None else tl.load(zeros + groups).to(tl.int32)
+            groups = (runs[:, None, None, None] * 32 + pair * 8) // GROUP * N + rows
+            groups = tl.broadcast_to(groups, (RUNS, ROWS // 16, 4, 16))
+            factor = pair_scale(_by_word(tl.load(scale + groups)), FAST)
+            zero = 8 if zeros is None else _by_word(tl.load(zeros + groups)).to(tl.int32)
         values += (scale_pairs(pairs[pair], zero, factor, FP4, FAST),)
     tile = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
-    return tl.reshape(tl.permute(tile, (0, 1, 4, 5, 2, 3)), (rows.shape[0], RUNS * 32))
+    return tl.reshape(tl.permute(tile, (1, 0, 4, 5, 2, 3)), (ROWS, RUNS * 32))

@@ -33,21 +33,19 @@ class GroupedTile(NamedTuple):
 def choose_tile(chip: Chip, share: float, stack: Stack, input_bytes: int) -> GroupedTile:
     """`share` is the number of pairs that an expert gets on average."""
     tokens = min(max(triton.next_power_of_2(int(1.5 * share)), 16), 128 if chip.has_wgmma else 64)
-    k, narrow = stack.shape[2], tokens <= 32
-    if stack.packed:
-        rows, depth = (64, 128) if narrow else (128, 64)
-    else:
-        rows, depth = (64, 256 // input_bytes) if narrow else (128, 128 // input_bytes)
-    depth = min(depth, max(RUN, triton.next_power_of_2(k)))
-    if not stack.packed and stack.group < k:
-        depth = stack.group
+    (_, n, k), narrow = stack.shape, tokens <= 32
     if input_bytes == 4:
         tokens, rows, depth = min(tokens, 32), 64, RUN
+    elif stack.packed:
+        rows, depth = (64, 128) if narrow else (128, 64)
+    elif stack.group < k:
+        rows, depth = 64, stack.group
+    else:
+        rows, depth = (64, 256 // input_bytes) if narrow else (256 if tokens == 128 else 128, 128 // input_bytes)
+    rows, depth = min(rows, max(64, triton.next_power_of_2(n))), min(depth, max(RUN, triton.next_power_of_2(k)))
     stage_bytes = (tokens * input_bytes + rows * (1 if stack.packed else input_bytes)) * depth
     stages = min(4, (chip.shared_memory_bytes - 4096) // stage_bytes)
-    # Blocks of one warpgroup drift apart, so that one unpacks while another multiplies.
-    warps = 8 if tokens * rows > 8192 and not stack.packed else 4
-    return GroupedTile(tokens, rows, depth, warps, stages, max(0, tokens.bit_length() - 6))
+    return GroupedTile(tokens, rows, depth, 8 if rows == 256 else 4, stages, max(0, tokens.bit_length() - 6))
 
 
 def grouped_product_reference(
@@ -88,6 +86,7 @@ def _tile_sums(
     zeros: tl.tensor,
     inputs: tl.tensor,
     real: tl.tensor,
+    first_row: tl.tensor,
     rows: tl.tensor,
     expert: tl.tensor,
     SHAPE: tl.constexpr,
@@ -114,7 +113,9 @@ def _tile_sums(
         tokens = tl.load(x + inputs[:, None] * K + columns, mask=real[:, None] & inside, other=0.0)
         if PACKED:
             RUNS: tl.constexpr = DEPTH // 32
-            weights = unpack_tile(values, scale, zeros, rows, step * RUNS, N, K, SHAPE.group, RUNS, SHAPE.fp4, FAST)
+            weights = unpack_tile(
+                values, scale, zeros, first_row, step * RUNS, N, K, SHAPE.group, SHAPE.rows, RUNS, SHAPE.fp4, FAST
+            )
             sums = add_product(sums, weights, tokens, SHAPE.wgmma)
         else:
             weights = tl.load(values + rows[:, None] * K + columns, mask=inside, other=0.0)
@@ -153,7 +154,9 @@ def _write_tile(
     if N % SHAPE.rows:
         # Unlike a minimum, this leaves runs of rows that the compiler can load as vectors.
         rows %= N
-    tile = _tile_sums(x, x_scale, values, scale, zeros, pairs // SHAPE.pairs_per_input, real, rows, expert, SHAPE)
+    tile = _tile_sums(
+        x, x_scale, values, scale, zeros, pairs // SHAPE.pairs_per_input, real, first_row, rows, expert, SHAPE
+    )
     if row_scale is not None:
         tile *= tl.load(row_scale + expert * N + rows)[:, None]
     if bias is not None:

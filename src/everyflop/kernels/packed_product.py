@@ -14,14 +14,17 @@ from everyflop.kernels.unpacking import FP4_SHORTFALL, add_product, pair_scale, 
 
 
 def choose_tile(chip: Chip, m: int, n: int, k: int, input_bytes: int) -> ProductTile:
-    tokens = min(max(triton.next_power_of_2(m), 16), 64)
-    depth = min((256 if tokens <= 16 else 128) // input_bytes, max(32, triton.next_power_of_2(k)))
-    tiles = triton.cdiv(m, tokens) * triton.cdiv(n, 64)
-    # Unpacking is the bottleneck, and several blocks on an SM hide it.
+    roomy = chip.has_wgmma and input_bytes == 2
+    tokens = min(max(triton.next_power_of_2(m), 16), 128 if roomy else 64)
+    rows = 128 if roomy and tokens > 32 and triton.cdiv(m, tokens) * triton.cdiv(n, 128) >= chip.sm_count else 64
+    depth_bytes = 256 if tokens <= 16 or (roomy and tokens * rows <= 8192) else 128
+    depth = min(depth_bytes // input_bytes, max(32, triton.next_power_of_2(k)))
+    tiles = triton.cdiv(m, tokens) * triton.cdiv(n, rows)
+    # One block unpacks while another on its SM multiplies.
     splits = 1
-    while tiles * splits <= 2 * chip.sm_count and k >= 8 * depth * splits:
+    while tiles * splits <= chip.sm_count and k >= 8 * depth * splits:
         splits *= 2
-    return ProductTile(tokens, 64, depth, splits, 4, 3)
+    return ProductTile(tokens, rows, depth, splits, 4, 4 if roomy and tokens * depth <= 8192 else 3)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from everyflop.kernels import expert_gemv
+from everyflop.kernels.expert_gemv import expert_gemv
 from everyflop.kernels.expert_stack import Stack
 from everyflop.kernels.gating import Gating
 from everyflop.kernels.grouped_product import grouped_product
@@ -29,10 +29,6 @@ class ExpertProduct:
     gating: Gating | None = None
     column_order: Tensor | None = None
     adapters: tuple[Stack, Stack] | None = None
-
-    @property
-    def streams(self) -> bool:
-        return expert_gemv.suits(self.stack)
 
     def __call__(self, x: Tensor, experts: Tensor, groups: Groups, adapter_groups: Groups | None) -> Tensor:
         """`x` has a row for each token or for each pair, and the result one for each pair."""
@@ -71,10 +67,11 @@ class Experts:
         shared, shared_gate = self._shared(x, batch)
         # The grouped products give a token the same bits in any batch. Streaming rounds in another way.
         repeatable = isinstance(self.router.weight, RepeatableWeight)
-        if chip and len(x) == 1 and tiles is None and self.gate_up.streams and self.down.streams and not repeatable:
+        reordered = self.gate_up.column_order is not None or self.down.column_order is not None
+        if chip and len(x) == 1 and tiles is None and not repeatable and not reordered:
             products = self.gate_up.stack, self.gate_up.gating or Gating(), self.down.stack
             routed = self.logits(x), self.routing, batch.cache_slots
-            return expert_gemv.expert_gemv(chip, x, self.norm, *routed, *products, shared, shared_gate, out, accumulate)
+            return expert_gemv(chip, x, self.norm, *routed, *products, shared, shared_gate, out, accumulate)
 
         normed = rms_norm(x, self.norm)
         choices = choose_experts(self.logits(x, normed, tiles), self.routing, batch.cache_slots)
