@@ -101,8 +101,10 @@ def multiply_rows(
             squares += tl.sum(inputs * inputs, 4, keep_dims=True)
             inputs *= tl.load(norm_weight + columns + (START + 8 * eight), inside, 0.0).to(tl.float32)
         if SHAPE.packed:
+            # FP4 comes times 2**-126, which the inputs mostly make up for. Integers come plus 128.
             total += tl.sum(inputs, 4, keep_dims=True)
-            even, odd = tl.split(tl.reshape(inputs * 2.0**100 if SHAPE.fp4 else inputs, inputs.shape[:4] + (4, 2)))  # noqa: RUF005
+            inputs = inputs * 2.0**100 if SHAPE.fp4 else inputs
+            even, odd = tl.split(tl.reshape(inputs, (rows.shape[0], inputs.shape[1], used.shape[0], 1, 4, 2)))
             bits = pair_bits(loaded[0], SHAPE.fp4)[eight]
             low, high = (bits << 16).to(tl.float32, bitcast=True), (bits & ~0xFFFF).to(tl.float32, bitcast=True)
             part += tl.sum(low * even, 4, keep_dims=True) + tl.sum(high * odd, 4, keep_dims=True)

@@ -20,6 +20,7 @@ from everyflop.kernels.tiled_product import tiled_product
 
 MAX_TILED_TOKENS = 32
 MAX_PACKED_TOKENS = 64
+MAX_PACKED_TOKENS_ON_HOPPER = 256
 
 
 def write_reference(product: Tensor, epilogue: Epilogue) -> None:
@@ -136,7 +137,7 @@ def packed_linear(x: Tensor, packed: Packed, norm: Norm | None, epilogue: Epilog
         streamed.stream_product(chip, x, packed, norm, epilogue)
     elif nvfp4_inputs and block_scaled.suits(chip, len(x)):
         block_scaled.nvfp4_product(chip, x, packed, norm, epilogue)
-    elif len(x) <= MAX_PACKED_TOKENS:
+    elif len(x) <= (MAX_PACKED_TOKENS_ON_HOPPER if chip.has_wgmma else MAX_PACKED_TOKENS):
         packed_product(chip, rms_norm(x, norm) if norm else x, packed, epilogue)
     else:
         matrix = x.new_empty(packed.shape)
