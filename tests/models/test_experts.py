@@ -131,6 +131,27 @@ def test_each_format_keeps_each_experts_own_scales(tmp_path, name, stacked):
     assert_rows_close(run(block, inputs()), output(inputs()), 0.1 if "fp8" in name else 2e-5)
 
 
+def test_gpt_oss_in_its_published_layout_matches_what_transformers_unpacks(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    folder, generator = save_tiny_model(tmp_path, "gpt_oss", num_hidden_layers=1, layer_types=None), torch.Generator()
+    block = transformers.AutoModelForCausalLM.from_pretrained(folder).model.layers[0].mlp
+    changes = {}
+    for name in ("gate_up_proj", "down_proj"):
+        experts, k, n = getattr(block.experts, name).shape
+        blocks = torch.randint(0, 256, (experts, n, k // 32, 16), dtype=torch.uint8, generator=generator)
+        scales = torch.randint(120, 124, (experts, n, k // 32), dtype=torch.uint8, generator=generator)
+        getattr(block.experts, name).data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        changes |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+    edit_tensors(folder, {f"mlp.experts.{name}": change for name, change in changes.items()})
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.mlp.router"]}
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": settings}))
+    loaded = load(folder)
+    assert loaded.gate_up.stack.packed
+    assert_rows_close(run(loaded, inputs()), block(normed(inputs())[None])[0][0].detach(), 2e-5)
+
+
 def test_each_expert_has_an_act_order_of_its_own(tmp_path):
     modules = [(expert, module) for expert in range(1, COUNT) for module in ("gate", "up", "down")]
     output, _ = save_layer(tmp_path, "gptq", writers={key: partial(gptq, order_seed=key[0]) for key in modules})
