@@ -38,7 +38,7 @@ def kind_of(value: object) -> Hashable:
     if isinstance(value, Tensor):
         return value.dtype, value.shape
     if is_dataclass(value):
-        return type(value), *(kind_of(getattr(value, field.name)) for field in fields(value) if field.compare)
+        return type(value).__name__, *(kind_of(getattr(value, field.name)) for field in fields(value) if field.compare)
     if isinstance(value, tuple):
         return tuple(map(kind_of, value))
     return float if isinstance(value, float) else repr(value)

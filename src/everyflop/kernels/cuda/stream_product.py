@@ -57,13 +57,16 @@ def stream_product(
         x, norm = rms_norm(x, norm), None
     (n, k), rows, token_tiles = weight.shape, _rows(weight), -(-len(x) // 8)
     tile = tile or choose_tile(chip, n // rows, len(x), isinstance(weight, Packed))
-    matrix, form = (weight, None, None, None), {"BITS": 16}
+    matrix, form = weight[:4] if isinstance(weight, Packed) else (weight, None, None, None), {"BITS": 16}
     if isinstance(weight, Packed):
-        matrix = weight[:4]
         form = {"BITS": 4, "GROUP": weight.group, "FP4": int(weight.fp4), "ZEROS": int(weight.zeros is not None)}
         form["EXPONENT_SCALES"] = int(weight.scale.dtype == torch.uint8)
     kernel = CudaKernel.of(
-        *("stream_product.cu", "stream_product", chip, 32 * tile.warps, 4 * tile.warps * 8 * token_tiles * (rows + 2)),
+        "stream_product.cu",
+        "stream_product",
+        chip,
+        threads=32 * tile.warps,
+        shared_bytes=4 * tile.warps * 8 * token_tiles * (rows + 2),
         K=k,
         TOKEN_TILES=token_tiles,
         WARPS=tile.warps,

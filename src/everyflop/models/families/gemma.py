@@ -55,7 +55,8 @@ def gemma4(config: Fields) -> ModelSpec:
     owners = windowed[: len(windowed) - config.count("num_kv_shared_layers", 0, least=0, most=len(windowed))]
     if set(owners) != set(windowed):
         config.refuse("num_kv_shared_layers", "each type of layer needs one before the shared ones")
-    mlp, experts, layers = _mlp(config), _experts(config), []
+    mlp, experts = _mlp(config), _experts(config)
+    layers: list[LayerSpec] = []
     for index, has_window in enumerate(windowed):
         layer = LayerSpec(_gemma4_attention(config, index, has_window), mlp, experts)
         if index >= len(owners):
@@ -79,8 +80,8 @@ def gemma4(config: Fields) -> ModelSpec:
 def _model(config: Fields, layers: list[LayerSpec]) -> ModelSpec:
     cap = config.number("final_logit_softcapping") if config.get("final_logit_softcapping") is not None else None
     # Gemma's max_position_embeddings already counts what scaling adds.
-    context = config.count("max_position_embeddings")
-    return replace(read_model(config, layers), max_context=context, post_norms=True, scaled_embedding=True, logit_cap=cap)
+    spec = replace(read_model(config, layers), max_context=config.count("max_position_embeddings"))
+    return replace(spec, post_norms=True, scaled_embedding=True, logit_cap=cap)
 
 
 def _mlp(config: Fields) -> MlpSpec:
