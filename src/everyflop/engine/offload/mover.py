@@ -13,8 +13,8 @@ from everyflop.runner.transfer import upload
 
 # Pages cross the bus packed, this much at a time. It bounds the device memory that a copy needs.
 CHUNK_BYTES = 1 << 26
-# About 4 ms over PCIe 5, which is what the host takes to plan and launch a step.
-_LAST_CHUNKS = 3
+# Over PCIe 5 these take about as long as the host needs to admit a request, queue its saves and launch the step.
+_LAST_CHUNKS = 5
 _SLAB_BYTES = 1 << 30
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
@@ -47,10 +47,8 @@ class Mover:
         ]
         self._places = [(slab, row) for slab in self._slabs for row in range(len(slab))]
         self.slots = len(self._places)
-        # A high priority lets the short packing kernels in between a long step's. Loads take turns on two streams,
-        # so that one chunk is unpacked while the next crosses the bus.
-        streams = [torch.cuda.Stream(self._device, priority=-1) for _ in range(3 * on_gpu)]
-        self._out, self._in = streams[:1], streams[1:]
+        # A high priority lets the short packing kernels in between a long step's.
+        self._out, self._in = (torch.cuda.Stream(self._device, priority=-1) if on_gpu else None for _ in range(2))
         self._page_events: dict[int, Any] = {}
         self._slot_events: dict[int, Any] = {}
 
@@ -61,7 +59,7 @@ class Mover:
         self._copy(self._unpack, self._in, pages, slots)
 
     def is_nearly_done(self, pages: list[int]) -> bool:
-        """Whether their copies have ended, or are under way and will end before a step planned now could start."""
+        """Whether their copies have ended, or are under way and will end about when a step planned now could start."""
         done = [event.query() for event in _events(self._page_events, pages)]
         return all(done) or (any(done) and done.count(False) <= _LAST_CHUNKS)
 
@@ -72,7 +70,7 @@ class Mover:
                 event.wait(torch.cuda.current_stream(self._device))
 
     def synchronize(self) -> None:
-        for stream in self._out + self._in:
+        for stream in filter(None, (self._out, self._in)):
             stream.synchronize()
 
     def host_bytes(self, slot: int) -> memoryview:
@@ -84,20 +82,20 @@ class Mover:
 
     def warm_up(self) -> None:
         """Load the kernels and take the device memory for packing now, while no request waits."""
-        some = list(range(min(2 * self._chunk, self.slots, self._pool_pages)))
+        some = list(range(min(self._chunk, self.slots, self._pool_pages)))
         for count in {1, len(some)}:
             self.save(some[:count], some[:count])
             self.load(some[:count], some[:count])
         self.synchronize()
 
     @torch.inference_mode()
-    def _copy(self, move: _Move, streams: list[torch.cuda.Stream], pages: list[int], slots: list[int]) -> None:
+    def _copy(self, move: _Move, stream: torch.cuda.Stream | None, pages: list[int], slots: list[int]) -> None:
         page_of = dict(zip(slots, pages, strict=True))
         slots = sorted(slots)
-        for turn, first in enumerate(range(0, len(slots), self._chunk)):
+        for first in range(0, len(slots), self._chunk):
             own_slots = slots[first : first + self._chunk]
             own_pages = [page_of[slot] for slot in own_slots]
-            with self._fenced(streams[turn % len(streams)], own_pages, own_slots) if streams else nullcontext():
+            with nullcontext() if stream is None else self._fenced(stream, own_pages, own_slots):
                 rows = [np.array(own_pages)[:, None] + np.arange(planes) * self._pool_pages for planes in self._planes]
                 move([index.view(-1).long() for index in upload(self._device, *rows)], self._runs(own_slots))
 
