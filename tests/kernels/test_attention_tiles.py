@@ -29,3 +29,12 @@ def test_tiles_fit_their_tables_and_cover_each_token_once_on_both_paths(monkeypa
         with monkeypatch.context() as patch:
             patch.setattr(tiles, "FEW_SEQUENCES", 0)
             assert (planned(planner, sequences) == table).all()
+
+
+def test_the_tail_of_a_long_cached_prompt_is_split_and_a_new_short_prompt_is_not():
+    def most_splits(count, first, window=None):
+        sequences = tiles.Sequences(np.arange(1), np.array([count]), np.array([first]))
+        return planned(tiles.TilePlanner(4, 16, 64, 50, window=window), sequences)[:, tiles.SPLITS].max()
+
+    assert most_splits(32, 8160) > 1
+    assert most_splits(32, 1000) == most_splits(65, 8160) == most_splits(32, 8160, window=1024) == 1

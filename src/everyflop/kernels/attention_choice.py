@@ -1,5 +1,6 @@
 """The tiles of paged attention, chosen from the chip and the heads."""
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import triton
 from torch import Tensor
 
 from everyflop.hardware.chip import Chip
-from everyflop.kernels.attention_tiles import BLOCKS_PER_SM, MAX_SPARE_FACTOR, TilePlanner
+from everyflop.kernels.attention_tiles import BLOCKS_PER_SM, TilePlanner
 from everyflop.kernels.kv_cache import KVCache
 
 # Past this a tile's sums fill the registers, and its operands the shared memory.
@@ -37,8 +38,8 @@ def tile_planner(
         long_rows //= 1 if chip.has_wgmma and dtype.itemsize == 2 else 2
     rows = padded(group)
     spare_tiles = triton.cdiv(BLOCKS_PER_SM * chip.sm_count, heads // group)
-    spare_factor = 64 // rows if is_wide else MAX_SPARE_FACTOR
-    return TilePlanner(group, rows, max(rows, long_rows), spare_tiles, spare_factor=spare_factor, window=window)
+    planner = TilePlanner(group, rows, max(rows, long_rows), spare_tiles, window=window)
+    return replace(planner, spare_factor=64 // rows, least_share=128) if is_wide else planner
 
 
 def choose_tiles(
@@ -73,10 +74,8 @@ def _wide_tiles(
     if not chip.has_wgmma:
         return AttentionTile(short_rows, 16, short_rows // 4, 3), AttentionTile(long_rows, 16, 8, 3)
     # A latent cache's values are its keys, which leaves room for twice as many.
-    is_roomy = item_bytes == 2 and 0 < cache.keys.shape[3] - cache.values.shape[3] <= 64
+    is_roomy = 0 < cache.keys.shape[3] - cache.values.shape[3] <= 64
     long = AttentionTile(long_rows, 64 if is_roomy else 32, 8, 3)
-    if few_blocks and is_roomy:
+    if few_blocks and is_roomy and item_bytes == 2:
         return AttentionTile(short_rows, 64, 8, 3), long
-    if short_rows == 16:
-        return AttentionTile(16, 32, 4, 5), long
-    return AttentionTile(short_rows, 32, 8 if item_bytes == 1 else 4, 3), long
+    return AttentionTile(short_rows, 32, 4, 5 if short_rows == 16 else 3), long

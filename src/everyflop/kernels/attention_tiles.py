@@ -22,6 +22,8 @@ MAX_GRAPH_TOKENS = 2048
 MAX_SHORT_QUERY = 16
 MIN_SPLIT_CONTEXT = 256
 MAX_SPLITS = 64
+# What a prefix hit leaves of a long prompt makes too few long tiles to fill the chip, and only short ones split.
+MAX_TAIL_TOKENS, MIN_TAIL_CONTEXT = 64, 2048
 # Enough blocks to keep memory busy on every SM.
 BLOCKS_PER_SM = 3
 MAX_SPARE_FACTOR = 20
@@ -53,6 +55,7 @@ class TilePlanner:
     spare_per_tile: int = 1
     # Each split needs memory for its result, so wide heads get fewer.
     spare_factor: int = MAX_SPARE_FACTOR
+    least_share: int = MIN_SPLIT_CONTEXT
     window: int | None = None
 
     @property
@@ -79,6 +82,9 @@ class TilePlanner:
         tiles[:, FIRST_POSITION] = sequences.first_positions
         tiles[:, SPLITS] = 1
         is_long = (sequences.counts > MAX_SHORT_QUERY) & (not self.repeatable)
+        if 0 < sequences.counts[is_long].sum() <= MAX_TAIL_TOKENS:
+            context = sequences.first_positions[is_long].max()
+            is_long &= min(context, self.window or context) < MIN_TAIL_CONTEXT
         short = self._split(_cut(tiles[~is_long], self.short_rows // self.group))
         return _fill(short_tiles, short), _fill(long_tiles, _cut(tiles[is_long], self.long_rows // self.group))
 
@@ -87,7 +93,7 @@ class TilePlanner:
 
     def _share(self, tiles: int, total_context: int) -> int:
         """The keys that one split should take. A context gets as many splits as it has shares, rounded."""
-        return max(MIN_SPLIT_CONTEXT, -(-total_context // self._spare(tiles)))
+        return max(self.least_share, -(-total_context // self._spare(tiles)))
 
     def _plan_few(self, sequences: Sequences) -> Ints:
         """The same tiles as the general path gives. A step with drafts waits for this."""

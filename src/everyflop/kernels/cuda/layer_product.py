@@ -10,10 +10,11 @@ from everyflop.kernels.cuda.products import BLOCK_SCALED, FP8, PERSISTENT, write
 from everyflop.kernels.epilogue import Epilogue
 
 SCALE_BLOCK = 128
-# How much sooner a full wave of tiles ends than in Triton. With no gate and no blocks the kernels tie.
+# How much sooner a full wave of tiles ends than in Triton. With no gate and no blocks, FP8 gains 1%.
 FP8_GATED_GAIN, BLOCK_GAIN = 1.05, 2.5
 # For each byte of a weight's type. Below it, a dependent launch is worth more than the gain.
 MIN_FLOP = 1e11
+MIN_UNGATED_FP8_TOKENS = 4096
 
 
 def block_forms(weight: Tensor, scale: Tensor) -> tuple[bool, bool]:
@@ -31,7 +32,8 @@ def block_forms(weight: Tensor, scale: Tensor) -> tuple[bool, bool]:
 def wins(chip: Chip, m: int, weight: Tensor, epilogue: Epilogue, in_blocks: bool = False) -> bool:
     """Whether these kernels can compute the layer, and sooner than the engine's others."""
     is_large = 2 * m * weight.numel() >= MIN_FLOP * weight.element_size()
-    if not (in_blocks or (epilogue.gated and is_large)):
+    is_fp8 = weight.element_size() == 1
+    if not (in_blocks or (is_large and (epilogue.gated or (is_fp8 and m >= MIN_UNGATED_FP8_TOKENS)))):
         return False
     plain = epilogue.bias is None and epilogue.gated in (UNGATED, SILU) and not (epilogue.gated and epilogue.accumulate)
     if not (plain and weight.is_floating_point() and persistent.fits(chip, weight, epilogue)):
@@ -41,7 +43,7 @@ def wins(chip: Chip, m: int, weight: Tensor, epilogue: Epilogue, in_blocks: bool
     cost = -(-pairs // (chip.sm_count // FP8.cluster)) * tile
     if in_blocks:
         return cost <= BLOCK_GAIN * m * n / chip.sm_count
-    gain = FP8_GATED_GAIN if weight.element_size() == 1 else 1
+    gain = FP8_GATED_GAIN if is_fp8 and epilogue.gated else 1
     return cost <= gain * persistent.tile_cost(chip, m, n, persistent.choose_tile(chip, m, n))
 
 
