@@ -20,6 +20,12 @@ from everyflop.kernels.routing import Routing, best_experts, finish_token, weigh
 
 # The second kernel loads this many steps before it waits for the first.
 EARLY_STEPS = 3
+# The steps are unrolled, and past this size 4-bit ones take a minute to compile. Such experts fill a grouped product.
+LARGEST_PACKED_MATRIX = 1 << 23
+
+
+def suits(down: Stack) -> bool:
+    return not down.packed or down.shape[1] * down.shape[2] <= LARGEST_PACKED_MATRIX
 
 
 def choose_tiles(down: Stack, top_k: int) -> tuple[GemvTile, GemvTile]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from everyflop.kernels.expert_gemv import expert_gemv
+from everyflop.kernels.expert_gemv import expert_gemv, suits
 from everyflop.kernels.expert_stack import Stack
 from everyflop.kernels.gating import Gating
 from everyflop.kernels.grouped_product import grouped_product
@@ -68,7 +68,7 @@ class Experts:
         # The grouped products give a token the same bits in any batch. Streaming rounds in another way.
         repeatable = isinstance(self.router.weight, RepeatableWeight)
         reordered = self.gate_up.column_order is not None or self.down.column_order is not None
-        if chip and len(x) == 1 and tiles is None and not repeatable and not reordered:
+        if chip and len(x) == 1 and tiles is None and not (repeatable or reordered) and suits(self.down.stack):
             products = self.gate_up.stack, self.gate_up.gating or Gating(), self.down.stack
             routed = self.logits(x), self.routing, batch.cache_slots
             return expert_gemv(chip, x, self.norm, *routed, *products, shared, shared_gate, out, accumulate)
