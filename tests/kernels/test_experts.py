@@ -47,6 +47,7 @@ def test_one_token_streams_through_its_experts(kind, rule):
     assert_passes(gemv_case(kind, rule, HALF, hidden=10, width=3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4", "fp8 blocks"])
 def test_one_token_streams_through_experts_with_groups_of_scales(kind, monkeypatch):
     monkeypatch.setitem(RULES, "softmax", (40, Rule(2)))

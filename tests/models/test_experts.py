@@ -227,7 +227,6 @@ def test_deep_dummy_layers_still_spread_a_prompt_over_their_experts(tmp_path):
     assert spread["busiest_over_mean_in_a_step"] < 1.3 * spread["busiest_over_mean_in_a_step_if_even"]
 
 
-@pytest.mark.kernel
 def test_each_tokens_adapter_acts_as_if_merged_into_the_experts(tmp_path):
     save_layer(tmp_path, "plain")
     x, token_slots = inputs(4).to(DEVICE), np.array([1, -1, 0, 1])
