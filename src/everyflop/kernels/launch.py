@@ -18,10 +18,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.jit import create_function_from_signature
 
 from everyflop.hardware.chip import Chip, chip_of
+from everyflop.kernels.cuda.driver import prefer_shared_share
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 INTERPRETER = Chip("Triton interpreter", 89, 4, 101_376)
 MAX_COUNTERS = 1 << 16
+# Up to here, products load their weights straight into registers.
+MAX_STREAMED_TOKENS = 16
+# On Hopper this leaves 92 KiB of L1, and room for two blocks of the widest attention tile.
+SPARING_SHARED_PERCENT = 71
 
 
 @dataclass
@@ -49,7 +54,18 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
     if _mode.intercept is not None:
         _mode.intercept(kernel, args, meta)
     elif all(grid):
-        kernel[grid](*args, **meta)
+        compiled = kernel[grid](*args, **meta)
+        if meta.get("SPARE_L1"):
+            prefer_shared_share(compiled.function, SPARING_SHARED_PERCENT)
+
+
+def spares_l1(chip: Chip, tokens: int) -> bool:
+    """The SPARE_L1 of a kernel with much shared memory, which makes it a function of its own that asks for less.
+
+    An SM keeps its split between shared memory and L1 until it falls idle, and under dependent launch it never does.
+    Loads on their way to registers need room in L1, so one greedy kernel would slow every streamed product after it.
+    """
+    return chip.has_dependent_launch and tokens <= MAX_STREAMED_TOKENS and not INTERPRETED
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from everyflop.core.step import Ints
-from everyflop.kernels.launch import await_inputs, kernel_chip, launch
+from everyflop.kernels.launch import await_inputs, kernel_chip, launch, spares_l1
 
 # A tile is the adapter's slot, then its tokens. What is unused is -1.
 TILE_TOKENS = 16
@@ -76,6 +76,7 @@ def _shrink_kernel(
     RANK: tl.constexpr,
     SPLITS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPARE_L1: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     slot, tokens = _open_tile(tiles)
@@ -140,6 +141,7 @@ def add_adapters(out: Tensor, x: Tensor, bank: AdapterBank, tiles: Tensor) -> No
     shrunk = x.new_empty(len(tiles) * splits * TILE_TOKENS * parts * rank, dtype=torch.float32)
     sizes = parts, rank, splits
     grid = len(tiles), splits, parts * rank // 16
-    launch(_shrink_kernel, grid, x, bank.down, tiles, shrunk, k, *sizes, depth, PDL=pdl, num_warps=2, num_stages=4)
+    options = {"SPARE_L1": spares_l1(chip, len(x)), "PDL": pdl, "num_warps": 2, "num_stages": 4}
+    launch(_shrink_kernel, grid, x, bank.down, tiles, shrunk, k, *sizes, depth, **options)
     grid = len(tiles), triton.cdiv(n, columns), 1
     launch(_expand_kernel, grid, out, bank.up, bank.row_parts, tiles, shrunk, n, *sizes, columns, PDL=pdl)

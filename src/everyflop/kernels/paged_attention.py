@@ -21,6 +21,7 @@ from everyflop.kernels.launch import (
     kernel_chip,
     launch,
     prefetch,
+    spares_l1,
 )
 from everyflop.kernels.prompt_attention import Prompts, attend_prompts, plan_prompts, suits_prompts
 
@@ -206,6 +207,7 @@ def _paged_attention_kernel(
     DIMS: tl.constexpr,
     TAIL_DIMS: tl.constexpr,
     LONG: tl.constexpr,
+    SPARE_L1: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A KV head whose queries are cut into PARTS counts that often. With a TAIL, a key is its value and TAIL more."""
@@ -330,6 +332,7 @@ def paged_attention(
                 *(groups, groups // kv_heads, planner.group, head_dim, tail, page_size, cache.keys.stride(0)),
                 *(window or 0, tile.rows, tile.keys, dims, tail_dims),
                 LONG=table is long_tiles,
+                SPARE_L1=spares_l1(chip, len(queries)),
                 PDL=chip.has_dependent_launch,
                 num_warps=tile.warps,
                 num_stages=tile.stages,

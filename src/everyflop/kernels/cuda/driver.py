@@ -85,6 +85,17 @@ def as_c_value(arg: Any) -> Any:
 
 
 @cache
+def prefer_shared_share(function: int, percent: int) -> None:
+    """Ask for this share of the most shared memory that an SM can have. A function that needs more still gets it."""
+    _call(
+        "cuFuncSetAttribute",
+        function,
+        _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+        percent,
+    )
+
+
+@cache
 def _driver() -> Any:
     from cuda.bindings import driver
 

@@ -1,4 +1,4 @@
-"""Launches the product for up to 16 tokens, which streams BF16 or 4-bit weights straight to the tensor cores."""
+"""Launches the product for up to 16 tokens, which streams 16-bit or 4-bit weights straight to the tensor cores."""
 
 import ctypes
 from typing import NamedTuple
@@ -9,11 +9,10 @@ from torch import Tensor
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.cuda.driver import CudaKernel
 from everyflop.kernels.epilogue import Epilogue
-from everyflop.kernels.launch import INTERPRETER, launch
+from everyflop.kernels.launch import INTERPRETER, MAX_STREAMED_TOKENS, launch
 from everyflop.kernels.norm import Norm, rms_norm
 from everyflop.kernels.packing import Packed
 
-MAX_TOKENS = 16
 UNIT_COLUMNS = 64
 
 
@@ -35,11 +34,13 @@ def choose_tile(chip: Chip, blocks: int, tokens: int, packed: bool) -> StreamTil
 
 
 def suits(chip: Chip, x: Tensor, weight: Tensor | Packed, epilogue: Epilogue) -> bool:
-    halves = [x, epilogue.out, *([] if epilogue.bias is None else [epilogue.bias])]
-    if chip is INTERPRETER or len(x) > MAX_TOKENS or any(each.dtype != torch.bfloat16 for each in halves):
+    if chip is INTERPRETER or len(x) > MAX_STREAMED_TOKENS or x.element_size() != 2:
+        return False
+    if any(each is not None and each.dtype != x.dtype for each in (epilogue.out, epilogue.bias)):
         return False
     if isinstance(weight, Packed):
-        scales = (torch.int8, torch.uint8) if weight.fp4 else (torch.bfloat16,)
+        # FP4's unpacking needs BF16's range.
+        scales = (x.dtype,) if not weight.fp4 else (torch.int8, torch.uint8) if x.dtype == torch.bfloat16 else ()
         if weight.scale.dtype not in scales or (weight.zeros is not None and weight.zeros.dtype != torch.uint8):
             return False
     return weight.shape[0] % _rows(weight) == 0 and weight.shape[1] % UNIT_COLUMNS == 0
@@ -53,7 +54,8 @@ def stream_product(
     epilogue: Epilogue,
     tile: StreamTile | None = None,
 ) -> None:
-    if norm and norm.weight.dtype != x.dtype:
+    # Before the norm divides it, the weighted input could overflow float16.
+    if norm and not norm.weight.dtype == x.dtype == torch.bfloat16:
         x, norm = rms_norm(x, norm), None
     (n, k), rows, token_tiles = weight.shape, _rows(weight), -(-len(x) // 8)
     tile = tile or choose_tile(chip, n // rows, len(x), isinstance(weight, Packed))
@@ -61,6 +63,8 @@ def stream_product(
     if isinstance(weight, Packed):
         form = {"BITS": 4, "GROUP": weight.group, "FP4": int(weight.fp4), "ZEROS": int(weight.zeros is not None)}
         form["EXPONENT_SCALES"] = int(weight.scale.dtype == torch.uint8)
+    if x.dtype == torch.float16:
+        form["FLOAT16"] = 1
     kernel = CudaKernel.of(
         "stream_product.cu",
         "stream_product",

@@ -78,7 +78,7 @@ DEVICE float activated(float gate) {
 
 KERNEL(32 * WARPS, BLOCKS_PER_SM)
 stream_product(const Chunk* x, int tokens, const Chunk* values, const void* scales, const u32* zeros,
-               const float* row_scales, const Chunk* norm_weights, float eps, const bf16* bias, bf16* out, int n) {
+               const float* row_scales, const Chunk* norm_weights, float eps, const u16* bias, u16* out, int n) {
   const Matrix matrix = {values, scales, zeros};
   const i64 group = i64(blockIdx.x) * 8 + lane_index() / 4;
   const auto run_of = [](int turn) { return 8 * (turn * WARPS + warp_index()) + lane_index() % 4; };
@@ -110,8 +110,8 @@ stream_product(const Chunk* x, int tokens, const Chunk* values, const void* scal
   constexpr int SHRINK = GATE ? 2 : 1, WIDTH = ROWS / SHRINK;
   _Pragma("unroll 1") for (int index = threadIdx.x; index < tokens * WIDTH; index += 32 * WARPS) {
     const int token = index / WIDTH, column = blockIdx.x * WIDTH + index % WIDTH;
-    bf16& target = out[i64(token) * (n / SHRINK) + column];
-    const float before = ACCUMULATE ? to_float(target) : 0;
+    u16& target = out[i64(token) * (n / SHRINK) + column];
+    const float before = ACCUMULATE ? from_half(target) : 0;
     float squares = 0, results[SHRINK] = {};
     UNROLL for (int warp = 0; warp < WARPS; ++warp) {
       squares += parts.squares[warp][token];
@@ -120,8 +120,8 @@ stream_product(const Chunk* x, int tokens, const Chunk* values, const void* scal
     UNROLL for (int i = 0; i < SHRINK; ++i) {
       results[i] *= Weights::CORRECTION * (NORM ? rsqrtf(squares / K + eps) : 1);
       if (row_scales) results[i] *= row_scales[column * SHRINK + i];
-      if (bias) results[i] += to_float(bias[column * SHRINK + i]);
+      if (bias) results[i] += from_half(bias[column * SHRINK + i]);
     }
-    target.bits = pack_halves(before + (GATE ? activated(results[0]) * results[SHRINK - 1] : results[0]), 0);
+    target = pack_halves(before + (GATE ? activated(results[0]) * results[SHRINK - 1] : results[0]), 0);
   }
 }

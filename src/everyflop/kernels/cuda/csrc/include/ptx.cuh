@@ -25,6 +25,16 @@ DEVICE u32 pack_halves(float low, float high) {
   return pair;
 }
 
+DEVICE float from_half(u16 bits) {
+#ifdef FLOAT16
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+#else
+  return to_float({bits});
+#endif
+}
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -107,7 +117,7 @@ DEVICE void load_matrices(u32 (&fragment)[4], const void* row) {
 
 // sums[16 x 8] += a[16 x 16] b[8 x 16]^T. A lane holds columns 2 (lane % 4) and the next, of rows lane / 4 and 8 below.
 DEVICE void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));

@@ -5,8 +5,14 @@
 #pragma once
 #include "ptx.cuh"
 
+#ifdef FLOAT16
+constexpr int MANTISSA_BITS = 10, EXPONENT_BIAS = 15;
+#else
+constexpr int MANTISSA_BITS = 7, EXPONENT_BIAS = 127;
+#endif
+
 DEVICE constexpr u32 both_halves(u32 bits) { return bits * 0x10001; }
-DEVICE constexpr u32 two_to_the(int power) { return both_halves((127 + power) << 7); }
+DEVICE constexpr u32 two_to_the(int power) { return both_halves((EXPONENT_BIAS + power) << MANTISSA_BITS); }
 constexpr u32 ONES = two_to_the(0), MINUS_ZEROS = both_halves(0x8000);
 
 DEVICE u32 multiply_pairs(u32 a, u32 b) { return multiply_add_pairs(a, b, MINUS_ZEROS); }
@@ -75,10 +81,12 @@ struct Weights {
     }
 #else
     const u32 scale = __byte_perm(stored[row / 2], 0, row % 2 ? 0x3232 : 0x1010);
-    // In the mantissa of 128, a code needs no conversion instruction.
-    const u32 zero = ZEROS ? __byte_perm(zeros[half % SCALES], 0xc3, 0x4040 + 0x101 * row) : both_halves(0xc308);
+    // In the mantissa of a number whose last bit is worth 1, a code needs no conversion instruction.
+    constexpr u32 WHOLE = two_to_the(MANTISSA_BITS), NEGATIVE = WHOLE | MINUS_ZEROS;
+    const u32 zero =
+        ZEROS ? __byte_perm(zeros[half % SCALES], NEGATIVE, 0x5050 + 0x101 * row) : NEGATIVE | both_halves(8);
     UNROLL for (int i = 0; i < 4; ++i) {
-      const u32 code = and_or(word >> 4 * i, both_halves(15), two_to_the(7));
+      const u32 code = and_or(word >> 4 * i, both_halves(15), WHOLE);
       pairs.pairs[i] = multiply_pairs(multiply_add_pairs(code, ONES, zero), scale);
     }
 #endif
