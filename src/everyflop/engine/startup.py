@@ -11,7 +11,7 @@ from everyflop.core.request import EngineInfo
 from everyflop.engine.drafters import draft_model_folder
 from everyflop.hardware.ceilings import measure_ceilings
 from everyflop.hardware.chip import chip_of
-from everyflop.hardware.device import choose_device, device_name, memory_bytes
+from everyflop.hardware.device import choose_device, device_name
 from everyflop.hardware.roofline import Ceilings
 from everyflop.layers.repeatable import repeatable
 from everyflop.models.adapters import with_adapter_banks
@@ -68,7 +68,7 @@ class Startup:
         draft_folder = draft_model_folder(config, spec, folder)
         try:
             ceilings = self.ceilings()
-            free_before = memory_bytes(device)[0]
+            held_before = _held_bytes(device)
             decoder = self.load(self.checkpoint(folder))
             if config.enable_lora:
                 decoder = with_adapter_banks(decoder, config.max_loras, config.max_lora_rank)
@@ -77,8 +77,7 @@ class Startup:
                 draft = load_decoder(
                     read_spec(draft_folder), self.checkpoint(draft_folder), self.dtype, self.max_length
                 )
-            torch.cuda.empty_cache()
-            capacity = self.capacity(free_before - memory_bytes(device)[0], draft.spec if draft else None)
+            capacity = self.capacity(_held_bytes(device) - held_before, draft.spec if draft else None)
             runner = self.runner(decoder.map_linears(repeatable) if config.deterministic else decoder, capacity)
             draft_runner = Runner(draft, replace(capacity, adapters=0)) if draft else None
             if draft_runner:
@@ -126,6 +125,12 @@ class Startup:
 
     def runner(self, decoder: Decoder, capacity: Capacity) -> Runner:
         return Runner(decoder, capacity, self.config.deterministic)
+
+
+def _held_bytes(device: torch.device) -> int:
+    """By this process alone: the card's free memory also moves with what others do."""
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
 
 def _end_tokens(spec: ModelSpec, folder: Path) -> tuple[int, ...]:
