@@ -18,6 +18,7 @@ from everyflop.hardware.roofline import Ceilings
 from everyflop.kernels.check_case import Draw, error
 
 RESULTS = Path(__file__).parents[3] / "benchmarks" / "results" / "kernels-h100.json"
+COOKBOOK = RESULTS.with_name("cookbook-h100.json")
 
 
 def bench(*arguments):
@@ -44,16 +45,17 @@ def test_command_offers_every_suite():
 
 
 def test_saved_results_are_checked_complete_and_under_the_roofline():
-    results = read_kernel_results(RESULTS)
-    assert {contest.name for contest in results.contests} == set(SUITES)
-    for contest in results.contests:
+    contests = [contest for path in (RESULTS, COOKBOOK) for contest in read_kernel_results(path).contests]
+    assert {contest.name for contest in contests} == set(SUITES)
+    for contest in contests:
         for entry in contest.entries:
             assert entry.role != "ours" or (entry.seconds and entry.error <= contest.tolerance)
             assert entry.seconds is None or entry.share_of_roofline < 1
 
 
 def test_saved_results_are_shown_and_drawn_without_a_gpu(tmp_path):
-    shown = bench("ladder", "paging", "--from", RESULTS, "--plot", tmp_path / "plot.svg").stdout
+    shown = bench("ladder", "--from", RESULTS).stdout
+    shown += bench("paging", "--from", COOKBOOK, "--plot", tmp_path / "plot.svg").stdout
     assert "13 persistent_clusters" in shown and "TFLOP/s" in shown and "TB/s" in shown and "torch.topk" not in shown
     assert "Contiguous against paged KV" in (tmp_path / "plot.svg").read_text()
 
