@@ -9,7 +9,7 @@ PROMPT ?= Explain in three sentences why a GPU is faster than a CPU at matrix pr
 # Packages are installed uncompiled, so their bytecode must be kept after the first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run lint test test-slow lock
+.PHONY: setup run lint bytecode test test-slow lock
 
 setup: .venv/.engine
 
@@ -22,7 +22,12 @@ lint: .venv/.everything
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# Collecting the tests compiles all that they import. It takes the core that mypy leaves idle.
+bytecode: .venv/.everything
+	-OMP_NUM_THREADS=1 $(BIN)/pytest --collect-only >/dev/null
+
+test: .venv/.everything
+	$(MAKE) --no-print-directory --jobs 2 lint bytecode
 	$(PYTEST) -m "not slow"
 	TRITON_INTERPRET=1 $(PYTEST) -m "kernel and not slow" tests/kernels
 

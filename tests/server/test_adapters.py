@@ -122,6 +122,7 @@ def test_paths_stay_inside_the_folder_and_bad_adapters_are_refused(server, root)
     assert [card["id"] for card in server.ok("/v1/models")["data"]] == ["m", "teal"]
 
 
+@pytest.mark.slow
 def test_adapters_survive_a_restart_unless_their_files_changed(server, expected, root):
     changing = shutil.copytree(root / "allowed/a", root / "allowed/changing")
     assert load(server, "kept", root / "allowed/a")[0] == load(server, "changed", "changing")[0] == 200
