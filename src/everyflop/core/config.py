@@ -77,6 +77,7 @@ class EngineConfig:
     seed: int | None = None
     deterministic: bool = False
     speculative_config: dict[str, Any] | None = None
+    language_model_only: bool = False
     enable_lora: bool = False
     max_loras: int = 8
     max_lora_rank: int = 16

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from everyflop.core.errors import ContextLengthError, RequestError
+from everyflop.core.images import PromptImage
 from everyflop.core.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -63,6 +64,8 @@ class Request:
     # Under the priority policy, the lowest goes first.
     priority: int = 0
     rules: TokenRules | None = None
+    # In the prompt's order.
+    images: list[PromptImage] | None = None
 
 
 @dataclass(slots=True)
@@ -159,6 +162,8 @@ class EngineInfo:
     eos_token_ids: tuple[int, ...]
     cuda_graphs: bool
     tokenizer_mode: str = "auto"
+    # Whether a vision tower is loaded.
+    takes_images: bool = False
 
     def check(self, request: Request) -> None:
         """Refuse a request that this engine cannot run."""

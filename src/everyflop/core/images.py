@@ -1,0 +1,49 @@
+"""An image as the engine takes it: resized pixels, and where in the prompt their embeddings go."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+Colour = tuple[float, float, float]
+
+
+@dataclass(frozen=True, slots=True)
+class ImagePixels:
+    """One image, resized and cut into `tiles` of equal size, each of which the vision tower sees alone.
+
+    `data` is uint8 RGB, [tiles, height, width, 3]. The device computes (data / 255 - mean) / std and cuts the patches.
+    `digest` covers all of that, so equal digests give equal embeddings.
+    """
+
+    digest: bytes
+    tiles: int
+    height: int
+    width: int
+    mean: Colour
+    std: Colour
+    data: bytes
+
+    @classmethod
+    def of(cls, tiles: np.ndarray, mean: Sequence[float], std: Sequence[float]) -> "ImagePixels":
+        count, height, width, _ = tiles.shape
+        data = tiles.astype(np.uint8, casting="no", copy=False).tobytes()
+        means, stds = ((float(red), float(green), float(blue)) for red, green, blue in (mean, std))
+        digest = hashlib.sha256(repr((count, height, width, means, stds)).encode())
+        digest.update(data)
+        return cls(digest.digest(), count, height, width, means, stds, data)
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self.data, np.uint8).reshape(self.tiles, self.height, self.width, 3)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptImage:
+    """`spans` are the (start, length) runs of placeholder tokens that take the image's embeddings, in order.
+
+    Tokens between two runs, such as the marks of a row's end, are ordinary text.
+    """
+
+    pixels: ImagePixels
+    spans: list[tuple[int, int]]
