@@ -7,7 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from everyflop.core.activations import IDENTITY
 from everyflop.hardware.chip import Chip
+from everyflop.kernels.elementwise.pointwise import activate_tile
 from everyflop.kernels.gemm.epilogue import Epilogue, scale_and_activate
 from everyflop.kernels.runtime.launch import await_inputs, launch
 
@@ -69,6 +71,7 @@ def _persistent_gemm_kernel(
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
     BLOCKS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     ROW_TILES: tl.constexpr = (N + ROWS - 1) // ROWS
@@ -93,7 +96,10 @@ def _persistent_gemm_kernel(
         halves = tl.split(tl.permute(tl.reshape(tile, (TOKENS, 2, ROWS // 2)), (0, 2, 1)))
         for half in tl.static_range(2):
             column = row_tile * ROWS + half * (ROWS // 2)
-            result = scale_and_activate(halves[half], column, weight_scale, bias, N, GATED).to(out.dtype)
+            result = scale_and_activate(halves[half], column, weight_scale, bias, N, GATED)
+            if ACTIVATION:
+                result = activate_tile(result, ACTIVATION)
+            result = result.to(out.dtype)
             origin = [token_tile * TOKENS, column // 2 if GATED else column]
             if ACCUMULATE:
                 out.atomic_add(origin, result)
@@ -109,6 +115,7 @@ def persistent_gemm(
     weight_scale: Tensor | None,
     epilogue: Epilogue,
     tile: PersistentTile | None = None,
+    activation: int = IDENTITY,
 ) -> None:
     """`x` is [m, k] and `weight` [n, k]. 8-bit operands have one scale a row."""
     m, (n, k) = len(x), weight.shape
@@ -126,6 +133,7 @@ def persistent_gemm(
         DEPTH=depth,
         BAND=tile.band,
         BLOCKS=chip.sm_count,
+        ACTIVATION=activation,
         PDL=chip.has_dependent_launch,
         num_warps=tile.warps,
         num_stages=tile.stages,

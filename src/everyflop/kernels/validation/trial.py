@@ -20,7 +20,7 @@ from everyflop.kernels.validation.check import cases_in_engine, compile_ahead, l
 OPTIONAL_KERNELS = frozenset({"gemm/block_scaled", "gemm/stream_gemm", "moe/expert_gemv", "recurrent/delta_chunks"})
 # The references of these run among other kernels. Attention and sampling shape the whole step, so theirs do not.
 SEPARABLE_FOLDERS = frozenset({"gemm", "moe", "recurrent"})
-SEPARABLE_KERNELS = frozenset({"elementwise/norm", "elementwise/activation"})
+SEPARABLE_KERNELS = frozenset(f"elementwise/{name}" for name in ("norm", "layer_norm", "activation", "pointwise"))
 
 # A case whose name has one of these words counts only for a model that uses the thing.
 _NEEDS = {
@@ -28,6 +28,7 @@ _NEEDS = {
     **dict.fromkeys(("expert_routing", "expert_gemm", "expert_gemv"), "experts"),
     **dict.fromkeys(("convolve", "delta_rule"), "recurrent"),
     **dict.fromkeys(("latent_attention", "latent_append", "head_gemm", "head_adapters"), "latent"),
+    **dict.fromkeys(("layer_norm", "activated_linear", "encoder_attention"), "encoder"),
     "add_adapters": "adapters",
 }
 
