@@ -43,7 +43,7 @@ def state_of(settings, prompts=None, vocabulary=VOCABULARY):
     writer = SettingsWriter(EngineInfo("", "", "", vocabulary, 5000, 1, 1, 1, (0,), False), layout, 5000, seed=0)
     prompts = prompts or [[1]] * len(settings)
     requests = [Request(0, prompt, SamplingParams(**own)) for prompt, own in zip(prompts, settings, strict=True)]
-    sampler = Sampler(RequestState.zeros(len(settings), layout, DEVICE), vocabulary, None)
+    sampler = Sampler(RequestState.zeros(len(settings), layout, DEVICE), vocabulary, len(settings), None)
     sampler.admit(writer.state_writes([Sequence(request, index) for index, request in enumerate(requests)]))
     return sampler.state
 

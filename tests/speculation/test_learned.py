@@ -2,10 +2,11 @@
 
 import random
 from functools import cache
+from unittest.mock import ANY
 
 import pytest
 
-from everyflop import EveryflopError, LoRARequest, StructuredOutputsParams
+from everyflop import EveryflopError, LoRARequest, SamplingParams, StructuredOutputsParams
 from tests.adapters import save_adapter
 from tests.engine.common import exactly, open_llm, random_ids, tokens
 from tests.speculation.heads import HEADS
@@ -93,6 +94,38 @@ def test_any_mix_of_features_gives_the_plain_runs_output(made, kind, seed, tmp_p
     often_right(llm, dict(zip(map(tuple, prompts), expected, strict=True)), rng)
     assert tokens(llm, prompts, params, lora_request=loras) == expected
     assert 0 < llm.engine.stats().accepted_tokens < llm.engine.stats().draft_tokens
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("kind", ["eagle3", "dflash", "qwen3.5"])
+def test_masked_requests_accept_drafts_and_end_as_in_a_plain_run(made, kind, overlap):
+    head, plain = made(kind), open_llm(made(kind).model, speculative_config={"method": "none"})
+    letters = [plain.get_tokenizer().convert_tokens_to_ids(letter) for letter in "abc"]
+    schema = {"type": "array", "items": {"enum": ["red", "green", 7]}, "minItems": 3, "maxItems": 4}
+    rules = [
+        {"structured_outputs": StructuredOutputsParams(json=schema)},
+        {"structured_outputs": StructuredOutputsParams(regex="([a-f]{2}[0-9])+"), "temperature": 2, "seed": 5},
+        {"allowed_token_ids": letters, "bad_words": ["aa", "bb", "cc"]},
+        # No token is left after the sixth, which falls among a step's drafts.
+        {"structured_outputs": StructuredOutputsParams(regex="[abc]{6}z"), "allowed_token_ids": letters},
+        {"structured_outputs": StructuredOutputsParams(regex="[abc]{7}z"), "allowed_token_ids": letters},
+    ]
+    params = [SamplingParams(**{"max_tokens": 24, "temperature": 0, "logprobs": 0} | rule) for rule in rules]
+    prompts = [random_ids(9, seed) for seed in range(len(rules))]
+
+    def outcomes(llm, count=None):
+        results = llm.generate([{"prompt_token_ids": each} for each in prompts[:count]], params[:count], use_tqdm=False)
+        return [(list(own.token_ids), own.finish_reason, len(own.logprobs)) for (own,) in (r.outputs for r in results)]
+
+    expected = outcomes(plain)
+    assert [reason for _, reason, _ in expected] == ["stop", ANY, "length", "error", "error"]
+    llm = open_llm(head.model, speculative_config=head.settings | THREE, enforce_eager=True, async_scheduling=overlap)
+    # After a dead end, the drafts are the token that stands in for none.
+    answers = {tuple(prompt): [*ids, 0, 0, 0] for prompt, (ids, _, _) in zip(prompts, expected, strict=True)}
+    often_right(llm, answers, random.Random(kind))
+    assert outcomes(llm, 1) == expected[:1]
+    assert llm.engine.stats().accepted_by_position[1] > 0
+    assert outcomes(llm) == expected
 
 
 @pytest.mark.gpu

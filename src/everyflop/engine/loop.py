@@ -8,7 +8,7 @@ import numpy as np
 from everyflop.core.limits import Limits
 from everyflop.core.request import EngineInfo, Request, StepOutput
 from everyflop.core.speculation import SpeculationConfig
-from everyflop.core.step import SamplingBatch, StepPlan, StepResult
+from everyflop.core.step import Ints, SamplingBatch, StepPlan, StepResult
 from everyflop.kv_cache.connectors.connector import KVConnector
 from everyflop.lora.library import AdapterLibrary
 from everyflop.sampling.batches import SamplingBatches
@@ -24,6 +24,8 @@ class Runner(Protocol):
     def launch(self, plan: StepPlan, batch: SamplingBatch) -> Any: ...
 
     def mask_buffer(self, count: int) -> np.ndarray: ...
+
+    def read_drafts(self) -> Ints: ...
 
     def sample(self) -> None: ...
 
@@ -56,7 +58,7 @@ class StepLoop:
         self._runner, self._adapters, self._overlap, self._on_launch = runner, adapters, overlap, on_launch
         self._sampling = SamplingBatches(scheduler.table, settings, TokenMasks(info))
         self._committer = Committer(scheduler, info.vocab_size, info.eos_token_ids)
-        self.draft_policy = DraftPolicy(speculation, limits, self._sampling.is_masked) if speculation else None
+        self.draft_policy = DraftPolicy(speculation, limits) if speculation else None
         self._in_flight: _Launched | None = None
 
     @property
@@ -70,7 +72,7 @@ class StepLoop:
         output = self._update(finished) if finished else StepOutput()
         if launched and launched.batch.masked_rows is not None:
             # A mask is the one thing that needs the last token on the host. The forward pass runs meanwhile.
-            self._send_masks(launched, len(launched.batch.masked_rows))
+            self._send_masks(launched.plan, launched.batch.masked_rows)
         if launched and not self._overlap:
             self._in_flight = None
             return self._update(launched)
@@ -116,9 +118,9 @@ class StepLoop:
         self._on_launch(plan)
         return _Launched(plan, batch, pending)
 
-    def _send_masks(self, launched: _Launched, count: int) -> None:
+    def _send_masks(self, plan: StepPlan, rows: Ints) -> None:
         with named_range("masks"):
-            self._sampling.fill_masks(launched.plan, launched.batch, self._runner.mask_buffer(count))
+            self._sampling.fill_masks(plan, rows, self._runner.mask_buffer(len(rows)), self._runner.read_drafts)
             self._runner.sample()
 
     def _update(self, launched: _Launched) -> StepOutput:

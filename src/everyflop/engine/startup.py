@@ -154,7 +154,7 @@ class Startup:
             return None
         layout = state_layout(self.config, self.spec, capacity.max_length)
         state = RequestState.zeros(capacity.sequences, layout, self.device)
-        return Sampler(state, self.spec.vocab_size, self.config.watermark_key)
+        return Sampler(state, self.spec.vocab_size, capacity.logit_rows, self.config.watermark_key)
 
     def _drafter(self, choice: DrafterChoice, folder: Path, checkpoint: Checkpoint, decoder: Decoder) -> Drafter:
         own_folder = choice.folder(self.config, folder)

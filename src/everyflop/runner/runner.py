@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from everyflop.core.device_state import NO_HISTORY
-from everyflop.core.step import SamplingBatch, ScoreRequest, StepPlan, StepResult
+from everyflop.core.step import Ints, SamplingBatch, ScoreRequest, StepPlan, StepResult, bucket_sizes
 from everyflop.hardware.transfer import upload
 from everyflop.kernels.sampling.commit import commit
 from everyflop.kernels.sampling.request_state import RequestState
@@ -63,6 +63,7 @@ class ModelRunner:
                 sampler, DraftCache(drafting.caches, drafting.views, shape.page_tables, shape.page_size)
             )
         self.graphs: dict[GraphKey, torch.cuda.CUDAGraph] = {}
+        self._no_masks = torch.full((bucket_sizes(capacity.logit_rows)[-1],), -1, dtype=torch.int32, device=self.device)
         self._results = ResultBuffer(capacity.logit_rows, self.device)
         self._awaiting_masks: tuple[StepPlan, SamplingBatch, Bucket, RowBucket, PendingResult] | None = None
 
@@ -78,6 +79,8 @@ class ModelRunner:
             own = self.inputs.send_sequences(plan, pending.turn) if self.drafter.by_sequence else rows
             for _ in range(passes):
                 self._run(("draft", own.size), partial(self._draft, bucket, own), plan)
+        if plan.depth and batch.masked_rows is not None and self.sampler:
+            self.sampler.send_drafts(rows.rows.part(0, len(plan.row_requests)))
         self._before_forward(bucket, plan)
         adapted = self.paths[0 if plan.lora_indices is None else -1]
         if plan.is_decode and batch.masked_rows is None and batch.logprob_rows is None:
@@ -93,6 +96,11 @@ class ModelRunner:
     def mask_buffer(self, count: int) -> np.ndarray:
         assert self.sampler is not None
         return self.sampler.mask_buffer(count)
+
+    def read_drafts(self) -> Ints:
+        """Of a step that awaits its masks. It waits for the drafter's passes, and not for the forward pass."""
+        assert self.sampler is not None
+        return self.sampler.read_drafts()
 
     @torch.inference_mode()
     def sample(self) -> None:
@@ -140,7 +148,8 @@ class ModelRunner:
     def _draft(self, bucket: Bucket, rows: RowBucket, plan: StepPlan | None) -> None:
         if self.drafting:
             shown = ShownStep(self.model, self.drafting.views, self.state, self.inputs, bucket, rows, plan)
-            self.drafting.drafter.propose(shown, rows.rows)
+            # The step's masks follow from its drafts, so they are not there yet.
+            self.drafting.drafter.propose(shown, rows.rows._replace(masks=self._no_masks[: rows.size]))
 
     def _follow(self, bucket: Bucket, plan: StepPlan | None) -> None:
         if self.drafting:

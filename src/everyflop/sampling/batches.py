@@ -3,11 +3,14 @@
 A step in which no request starts, has a mask or wants logprobs needs nothing from here.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from everyflop.core.request import Finish, Request, StepOutput, TokenLogprobs
 from everyflop.core.request_table import RequestTable, Sequence
 from everyflop.core.step import Ints, LogprobTable, SamplingBatch, ScoreRequest, StepPlan, StepResult
+from everyflop.sampling.drafted_masks import DraftedMasks
 from everyflop.sampling.filters import TokenMasks
 from everyflop.sampling.settings import SettingsWriter
 
@@ -15,7 +18,8 @@ from everyflop.sampling.settings import SettingsWriter
 class SamplingBatches:
     def __init__(self, table: RequestTable, settings: SettingsWriter, masks: TokenMasks) -> None:
         self._table, self._settings, self._masks = table, settings, masks
-        self.is_masked = np.zeros(len(table.lengths), bool)
+        self._drafted = DraftedMasks(masks)
+        self._is_masked = np.zeros(len(table.lengths), bool)
         # How many of the likeliest tokens a request wants at each position, or -1 for no logprobs at all.
         self._top_counts = np.full(len(table.lengths), -1, np.int32)
         self._scored: set[int] = set()
@@ -39,7 +43,7 @@ class SamplingBatches:
 
     def batch_for(self, plan: StepPlan, seated: list[Sequence]) -> SamplingBatch:
         batch = SamplingBatch(self._settings.state_writes(seated) if seated else None)
-        if self._masks.request_ids and len(rows := self.is_masked[plan.row_requests].nonzero()[0]):
+        if self._masks.request_ids and len(rows := self._is_masked[plan.row_requests].nonzero()[0]):
             batch.masked_rows = rows
         if self._scored and len(rows := (self._top_counts[plan.row_requests] >= 0).nonzero()[0]):
             batch.logprob_rows, batch.top_count = rows, int(self._top_counts[plan.row_requests].max())
@@ -51,7 +55,7 @@ class SamplingBatches:
 
     def seat(self, sequence: Sequence) -> None:
         request = sequence.request
-        self.is_masked[sequence.request_index] = request.id in self._masks.request_ids
+        self._is_masked[sequence.request_index] = request.id in self._masks.request_ids
         self._top_counts[sequence.request_index] = -1 if request.params.logprobs is None else request.params.logprobs
         if request.params.logprobs is not None:
             self._scored.add(request.id)
@@ -60,9 +64,13 @@ class SamplingBatches:
         if request.params.prompt_logprobs is not None:
             self._prompt_logprobs[request.id] = []
 
-    def fill_masks(self, plan: StepPlan, batch: SamplingBatch, masks: np.ndarray) -> None:
+    def fill_masks(self, plan: StepPlan, rows: Ints, masks: np.ndarray, read_drafts: Callable[[], Ints]) -> None:
         """Call it once the step before has been read."""
-        self._masks.fill(self._table.request_ids[plan.row_requests[batch.masked_rows]].tolist(), masks)
+        request_ids = self._table.request_ids[plan.row_requests[rows]]
+        if plan.depth:
+            self._drafted.fill(request_ids, plan.row_offsets[rows], read_drafts()[rows], masks)
+        else:
+            self._masks.fill(request_ids.tolist(), masks)
 
     def update(self, plan: StepPlan, batch: SamplingBatch, result: StepResult, rows: Ints, output: StepOutput) -> None:
         """`rows` are those whose tokens are in `output`."""
@@ -82,10 +90,21 @@ class SamplingBatches:
             for index, entry in zip(wanted.tolist(), entries, strict=True):
                 output.logprobs.setdefault(output.request_ids[index], []).append(entry)
         if batch.masked_rows is not None:
-            masked = rows[self.is_masked[plan.row_requests[rows]]]
-            request_ids = self._table.request_ids[plan.row_requests[masked]].tolist()
-            for request_id, error in self._masks.accept(request_ids, result.token_ids[masked].tolist()).items():
-                output.finished[request_id] = Finish("error", error=error, field="structured_outputs")
+            self._follow_masks(plan, rows[self._is_masked[plan.row_requests[rows]]], result.token_ids, output)
+
+    def _follow_masks(self, plan: StepPlan, rows: Ints, tokens: Ints, output: StepOutput) -> None:
+        request_ids = self._table.request_ids[plan.row_requests[rows]]
+        if plan.depth:
+            failures = self._drafted.accept(request_ids, plan.row_offsets[rows], tokens[rows])
+        else:
+            refused = self._masks.accept(request_ids.tolist(), tokens[rows].tolist())
+            failures = {request_id: (0, error) for request_id, error in refused.items()}
+        for request_id, (offset, error) in failures.items():
+            output.finished[request_id] = Finish("error", error=error, field="structured_outputs")
+            # The token that it failed on is its last.
+            first = output.request_ids.index(request_id)
+            later = slice(first + offset + 1, first + output.request_ids.count(request_id))
+            del output.request_ids[later], output.token_ids[later], output.logprobs.get(request_id, [])[offset + 1 :]
 
     def _named_table(self, request_indices: Ints, width: int) -> Ints:
         table = np.full((len(request_indices), width), -1, np.int32)

@@ -1,6 +1,7 @@
 """Rules about the next token that only the host can apply. A step with any waits for their masks before it samples."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +14,10 @@ NO_TOKEN_LEFT = "No token is left that allowed_token_ids, bad_words, min_tokens 
 
 
 class TokenFilter(Protocol):
-    """One request's rule. It runs after the request's grammar, if there is one."""
+    """One request's rule. It runs after the request's grammar, if there is one.
+
+    Drafts are tried on a shallow copy, so `observe` must replace its state and not change it in place.
+    """
 
     def narrow(self, mask: np.ndarray) -> None:
         """Change, in place, the int32 words in which bit `token % 32` of word `token // 32` allows a token."""
@@ -54,6 +58,21 @@ class TokenMasks:
             self._fillers[request.id] = next((token for token in range(self._info.vocab_size) if token not in ends), 0)
         if filters or request.grammar is not None:
             self.request_ids.add(request.id)
+
+    def branch(self, request_id: int) -> int:
+        """The id of a copy of the request's rules, which goes its own way until it is released."""
+        branch = ~request_id
+        if request_id in self._grammars:
+            self._grammars.branch(request_id, branch)
+        if request_id in self._filters:
+            self._filters[branch] = list(map(copy, self._filters[request_id]))
+            self._fillers[branch] = self._fillers[request_id]
+        return branch
+
+    def failure(self, request_id: int) -> str | None:
+        if request_id in self._stuck:
+            return NO_TOKEN_LEFT
+        return self._grammars.failure(request_id) if request_id in self._grammars else None
 
     def release(self, request_id: int) -> None:
         self.request_ids.discard(request_id)

@@ -79,6 +79,10 @@ class GrammarMasks:
         original = self._originals(grammar).next()
         self._matchers[request_id], self._lexers[request_id] = original.deep_copy(), id(original)
 
+    def branch(self, request_id: int, branch: int) -> None:
+        """A copy, since llguidance cannot roll every grammar back."""
+        self._matchers[branch], self._lexers[branch] = self._matchers[request_id].deep_copy(), self._lexers[request_id]
+
     def accept(self, request_id: int, token_id: int) -> str | None:
         """Advance by a sampled token. Returns the reason if the matcher has failed, here or in `fill`."""
         return self.accept_all([request_id], [token_id]).get(request_id)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from everyflop.core import device_state as words
 from everyflop.core.step import Ints
 from everyflop.hardware.transfer import upload
 from everyflop.kernels.sampling.draw import draw
@@ -13,11 +14,13 @@ from everyflop.kernels.sampling.watermark import Secret, watermark_keys
 
 
 class Sampler:
-    def __init__(self, state: RequestState, vocab_size: int, watermark_key: str | None) -> None:
+    def __init__(self, state: RequestState, vocab_size: int, logit_rows: int, watermark_key: str | None) -> None:
         self.state, device = state, state.words.device
         self._secret = Secret.of(watermark_key, device) if watermark_key else None
-        self._masks = state.words.new_zeros(len(state.words), -(-vocab_size // 32))
+        self._masks = state.words.new_zeros(logit_rows, -(-vocab_size // 32))
         self._staged_masks = torch.empty_like(self._masks, device="cpu", pin_memory=device.type == "cuda")
+        self._drafts = torch.zeros(logit_rows, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._drafts_sent = torch.cuda.Event() if device.type == "cuda" else None
 
     def admit(self, state_writes: Ints) -> None:
         request_indices, columns, values = upload(self.state.words.device, *state_writes)
@@ -26,6 +29,20 @@ class Sampler:
     def mask_buffer(self, count: int) -> np.ndarray:
         """To fill before `send_masks`. The step before has been read by then, so no copy is still reading it."""
         return self._staged_masks.numpy()[:count]
+
+    def send_drafts(self, rows: Rows) -> None:
+        """Start copying the token before each row to the host, where its mask depends on it."""
+        state, requests = self.state, rows.requests.clamp(min=0)
+        positions = state.words[requests, words.LENGTH] + rows.offsets - 1
+        drafts = state.words[requests, words.RING + positions % state.layout.ring]
+        self._drafts[: len(drafts)].copy_(drafts, non_blocking=True)
+        if self._drafts_sent is not None:
+            self._drafts_sent.record()
+
+    def read_drafts(self) -> Ints:
+        if self._drafts_sent is not None:
+            self._drafts_sent.synchronize()
+        return self._drafts.numpy()
 
     def send_masks(self, count: int) -> None:
         self._masks[:count].copy_(self._staged_masks[:count], non_blocking=True)

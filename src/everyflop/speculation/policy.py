@@ -32,10 +32,10 @@ _LEVELS = LONGEST_MATCH + 1
 class DraftPolicy:
     """A request's evidence is a step old by the time that it is used: it describes the drafts before those planned."""
 
-    def __init__(self, config: SpeculationConfig, limits: Limits, is_masked: np.ndarray) -> None:
+    def __init__(self, config: SpeculationConfig, limits: Limits) -> None:
         self.counts = {"drafts": 0, "draft_tokens": 0, "accepted_tokens": 0}
         self.accepted_by_position = np.zeros(config.num_speculative_tokens, np.int64)
-        self._config, self._is_masked, is_learned = config, is_masked, config.method != "ngram"
+        self._config, is_learned = config, config.method != "ngram"
         self._pass_cost = PASS_COSTS.get(config.method or "", HEAD_PASS_COST)
         most = config.num_speculative_tokens
         self._caps = sorted({min(cap, most) for cap in ((1, 2, 3, 4, 5, 7, 15) if is_learned else (1, 3, 7, 15))})
@@ -63,12 +63,11 @@ class DraftPolicy:
             # A long chunk of prompt sets this step's pace.
             return None
         if not self._config.adaptive:
-            return self._config.num_speculative_tokens * ~self._is_masked[request_indices]
+            return np.full(len(request_indices), self._config.num_speculative_tokens, np.int32)
         if self._plain_samples[self._bucket(len(request_indices))] < PLAIN_SAMPLES:
             return None
-        # A mask needs the tokens before it on the host, so a masked request takes the level that never drafts.
-        levels = np.where(self._is_masked[request_indices], _LEVELS, self._evidence[request_indices])
-        totals, gains = (np.bincount(levels, minlength=_LEVELS + 1) @ self._yields).reshape(2, -1).tolist()
+        levels = self._evidence[request_indices]
+        totals, gains = (np.bincount(levels, minlength=_LEVELS) @ self._yields).reshape(2, -1).tolist()
         sequences, best, best_speed = len(levels), None, 1.0
         for choice, (cap, total, gain) in enumerate(zip(self._caps, totals, gains, strict=True)):
             if total > 0 and (total <= room or choice == 0):
@@ -127,8 +126,7 @@ class DraftPolicy:
 
     def _tabulate(self) -> None:
         """For each level of evidence and each cap: the drafts worth taking, and the tokens that they should win."""
-        survival = np.zeros((_LEVELS + 1, MAX_DRAFT_TOKENS))
-        survival[:_LEVELS] = self._chances[self._entry_of].cumprod(1)
+        survival = self._chances[self._entry_of].cumprod(1)
         worth, last = survival > LEAST_CHANCE, np.array(self._caps) - 1
         self._depths = worth.cumsum(1, dtype=np.int32)[:, last]
         self._yields = np.concatenate([self._depths, (survival * worth).cumsum(1)[:, last]], 1)
