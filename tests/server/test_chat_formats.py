@@ -1,6 +1,7 @@
 """Each family's tool calls and reasoning on each route, through the real SDKs, and what happens to an image."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -134,4 +135,5 @@ def test_an_image_or_audio_gets_a_400_that_says_why_on_every_route(script_folder
     with running_server(script_folder, scripted=True) as server:
         for path, body in bodies:
             status, answer = server.call(path, body)
-            assert status == 400 and "only the text model is loaded" in answer["error"]["message"], (body, answer)
+            reasons = "only the text model is loaded|which cannot be read"
+            assert status == 400 and re.search(reasons, answer["error"]["message"]), (body, answer)

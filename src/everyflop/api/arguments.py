@@ -13,18 +13,21 @@ from everyflop.core.errors import RequestError
 from everyflop.core.sampling import SamplingParams
 from everyflop.frontend.config import FrontendConfig
 from everyflop.frontend.frontend import Frontend
+from everyflop.frontend.images.parts import given_images
 from everyflop.frontend.job import Job
 from everyflop.frontend.prompts import PromptOptions
 
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any]]
     cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
     cache_salt: NotRequired[str]
 
 
@@ -33,6 +36,15 @@ Prompt = str | list[int] | Mapping[str, Any]
 _SPECULATION_SHORTHAND = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 # One backend makes every mask, and its JSON never has free whitespace.
 _SETTLED_BY_BACKEND = {"backend", "disable_fallback", "disable_any_whitespace"}
+# An image is known by its content, so its id is not needed.
+_PROMPT_KEYS = {
+    "prompt",
+    "prompt_token_ids",
+    "cache_salt",
+    "multi_modal_data",
+    "multi_modal_uuids",
+    "mm_processor_kwargs",
+}
 _TOKENIZATION_OPTIONS = {"truncate_prompt_tokens", "truncation_side", "truncation", "max_length", "add_special_tokens"}
 
 log = logging.getLogger(__name__)
@@ -101,21 +113,25 @@ def prompt_job(
     params: SamplingParams,
     priority: int = 0,
     tokenization_kwargs: Mapping[str, Any] | None = None,
+    mm_processor_kwargs: Mapping[str, Any] | None = None,
 ) -> Job:
     given: Any = prompt
     if isinstance(prompt, str | list):
         given = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     if not isinstance(given, Mapping) or not given.keys() & {"prompt", "prompt_token_ids"}:
         raise RequestError('A prompt must be text, {"prompt": text} or {"prompt_token_ids": [...]}.', "prompt")
-    for name in sorted(given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}):
+    for name in sorted(given.keys() - _PROMPT_KEYS):
         if given[name] is not None and not (isinstance(given[name], Mapping) and not given[name]):
             raise RequestError(f"A prompt cannot have {name}.", "prompt")
     text, token_ids = given.get("prompt"), given.get("prompt_token_ids")
     if token_ids is None and not isinstance(text, str):
         raise RequestError(f"A prompt must be a string, not {type(text).__name__}.", "prompt")
     options, special_tokens = tokenization(tokenization_kwargs, priority, special_tokens=True)
-    options = replace(options, cache_salt=given.get("cache_salt"))
-    source = given["prompt"] if token_ids is None else _plain_integers(token_ids)
+    processing = given.get("mm_processor_kwargs") or mm_processor_kwargs
+    options = replace(options, cache_salt=given.get("cache_salt"), mm_processor_kwargs=processing)
+    source: Any = given["prompt"] if token_ids is None else _plain_integers(token_ids)
+    if images := given_images(given.get("multi_modal_data") or {}):
+        source = frontend.need_images(images).written(source, images)
     job = frontend.prompt_job([source], params, options, special_tokens)
     job.texts = [text]
     return job

@@ -72,7 +72,9 @@ class LLM:
         jobs = []
         for index, (params, rank) in enumerate(self._settings(sampling_params, priority, len(listed))):
             with naming_prompt(index, len(listed)):
-                jobs.append(prompt_job(self.frontend, listed[index], params, rank, tokenization_kwargs))
+                jobs.append(
+                    prompt_job(self.frontend, listed[index], params, rank, tokenization_kwargs, mm_processor_kwargs)
+                )
         return self._run(jobs, lora_request, bool(use_tqdm))
 
     def chat(
@@ -105,6 +107,7 @@ class LLM:
         for index, (params, rank) in enumerate(self._settings(sampling_params, priority, len(listed))):
             with naming_prompt(index, len(listed)):
                 options, special_tokens = tokenization(tokenization_kwargs, rank, special_tokens=False)
+                options = replace(options, mm_processor_kwargs=mm_processor_kwargs)
                 conversation = replace(shared, messages=listed[index], add_special_tokens=special_tokens)
                 jobs.append(self._chat_job(conversation, params, options, chat_template or None))
         return self._run(jobs, lora_request, bool(use_tqdm))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# These change no output: they tune vLLM's internals, its logging, or the reading of media, which is refused anyway.
+# These change no output: they tune vLLM's internals, its logging, or its reading of video.
 IGNORED_ARGUMENTS = frozenset(
     """
     trust_remote_code code_revision model_impl served_model_name use_tqdm_on_load ignore_patterns
@@ -14,8 +14,7 @@ IGNORED_ARGUMENTS = frozenset(
     disable_custom_all_reduce distributed_executor_backend max_parallel_loading_workers all2all_backend
     prefix_caching_hash_algo disable_hybrid_kv_cache_manager enable_extensible_kv_cache use_v2_block_manager
     safetensors_load_strategy max_cpu_loras fully_sharded_loras renderer_num_workers
-    language_model_only limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb skip_mm_profiling
-    media_io_kwargs allowed_local_media_path allowed_media_domains
+    skip_mm_profiling media_io_kwargs
     """.split()  # noqa: SIM905
 )
 

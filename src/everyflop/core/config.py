@@ -10,6 +10,7 @@ from everyflop.core.profiler import ProfilerConfig
 from everyflop.core.speculation import SpeculationConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MAX_IMAGES = 999
 
 DTYPE_NAMES = {
     "auto": "auto",
@@ -78,6 +79,7 @@ class EngineConfig:
     deterministic: bool = False
     speculative_config: dict[str, Any] | None = None
     language_model_only: bool = False
+    limit_mm_per_prompt: dict[str, Any] | None = None
     enable_lora: bool = False
     max_loras: int = 8
     max_lora_rank: int = 16
@@ -107,6 +109,18 @@ class EngineConfig:
         if self.profiler_config is not None:
             ProfilerConfig.parse(self.profiler_config)
         self._check_offload()
+        if not self.max_images:
+            object.__setattr__(self, "language_model_only", True)
+
+    @property
+    def max_images(self) -> int:
+        """In one prompt."""
+        limits = self.limit_mm_per_prompt or {}
+        count = limits.get("image", DEFAULT_MAX_IMAGES) if isinstance(limits, dict) else None
+        count = count.get("count", DEFAULT_MAX_IMAGES) if isinstance(count, dict) else count
+        if type(count) is not int or count < 0:
+            raise InputError(f'limit_mm_per_prompt must be like {{"image": 4}}, not {limits!r:.80}.')
+        return count
 
     @property
     def speculation(self) -> SpeculationConfig | None:

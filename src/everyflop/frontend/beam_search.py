@@ -37,7 +37,10 @@ class BeamSearch:
         job = self._job
         prompts = [job.prompts[index] + beam.token_ids for index, beams in enumerate(self._live) for beam in beams]
         texts: list[str | None] = [None] * len(prompts)
-        return Job(prompts, texts, self._params, PLAIN_READING, job.cache_salt, job.priority) if prompts else None
+        owners = (index for index, beams in enumerate(self._live) for _ in beams)
+        images = {place: job.images[index] for place, index in enumerate(owners) if index in job.images}
+        step = Job(prompts, texts, self._params, PLAIN_READING, job.cache_salt, job.priority, images=images)
+        return step if prompts else None
 
     def advance(self, step: Generation) -> None:
         """`step` is what became of `next_job`."""

@@ -53,7 +53,7 @@ class ChatFormat:
     """The parsers have vLLM's names. One that is not given follows from the chat template."""
 
     def __init__(self, tokenizer: Tokenizer, tool_parser: str | None = None, reasoning_parser: str | None = None):
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         template = "\n".join(tokenizer.chat_templates.values())
         own_reasoning = formats.detect_reasoning_format(template)
         self.tool_format, self.reasoning_format = formats.detect_tool_format(template), own_reasoning
@@ -88,7 +88,7 @@ class ChatFormat:
         def attempt(reshaper: Reshaper) -> str:
             shown = reshaper.reshape(messages, conversation.tools, conversation.continue_final_message)
             ending = conversation.add_generation_prompt, conversation.continue_final_message
-            return shown.complete(self._tokenizer.render_chat(shown.messages, shown.tools, *ending, **variables))
+            return shown.complete(self.tokenizer.render_chat(shown.messages, shown.tools, *ending, **variables))
 
         try:
             return attempt(self._reshaper)
@@ -101,13 +101,13 @@ class ChatFormat:
         tools, continued = conversation.tools, conversation.continue_final_message
         if self.tool_format is HARMONY:
             analysis = None if continued else HARMONY_ANALYSIS
-            grammar = answer_grammar(self._tokenizer, constraint, tools, HARMONY, analysis, False)
+            grammar = answer_grammar(self.tokenizer, constraint, tools, HARMONY, analysis, False)
             offered, split = tools.schemas if tools.callable else {}, self.reasoning_format is not None
             new_parser = partial(HarmonyParser, offered, tools.parallel, split, continued)
             return Reading(grammar, new_parser, self._ids(*HARMONY.markers), analysis)
         begun = plain_messages(conversation.messages[-1:])[0]["content"] if continued else ""
         reasoning, is_open = self._reasoning_after(prompt, begun)
-        grammar = answer_grammar(self._tokenizer, constraint, tools, self.tool_format, reasoning, is_open)
+        grammar = answer_grammar(self.tokenizer, constraint, tools, self.tool_format, reasoning, is_open)
         if grammar is None and not begun:
             # A model may think after all, although its template has written an empty thought for it.
             reasoning = self.reasoning_format
@@ -142,7 +142,7 @@ class ChatFormat:
         return begun[start:] if start >= 0 and not (closing and closing in begun[start:]) else ""
 
     def _ids(self, *markers: str) -> tuple[int, ...]:
-        known = self._tokenizer.added_tokens
+        known = self.tokenizer.added_tokens
         return tuple(known[marker] for marker in markers if marker in known)
 
 

@@ -1,7 +1,9 @@
 """The front end's settings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from everyflop.core.errors import InputError
 
@@ -25,6 +27,12 @@ class FrontendConfig:
     # The least tokens in each streamed piece but the first and the last.
     stream_interval: int = 1
     disable_additional_properties: bool = False
+    # Hosts that images may be fetched from, at any address. With none, or "*" among them, all public ones.
+    allowed_media_domains: Sequence[str] = ()
+    allowed_local_media_path: str | None = None
+    # Values that replace those of the model's preprocessor_config.json.
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    mm_processor_cache_gb: float = 1.0
     # These four concern OpenAI's chat and completions routes.
     trust_request_chat_template: bool = False
     return_tokens_as_token_ids: bool = False
@@ -35,3 +43,13 @@ class FrontendConfig:
         for name, least in (("max_logprobs", -1), ("stream_interval", 1)):
             if type(value := getattr(self, name)) is not int or value < least:
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        if not self.mm_processor_cache_gb >= 0:
+            raise InputError(f"mm_processor_cache_gb must be 0 or more, not {self.mm_processor_cache_gb!r}.")
+
+    @property
+    def media_hosts(self) -> frozenset[str]:
+        """A host is allowed on every port, so a pasted URL does too."""
+        given = self.allowed_media_domains
+        names = (name.strip() for entry in ([given] if isinstance(given, str) else given) for name in entry.split(","))
+        hosts = (urlsplit(name if "//" in name else f"//{name}").hostname or name for name in names if name)
+        return frozenset(host.removesuffix(".").encode("idna").decode() for host in hosts)

@@ -4,7 +4,8 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import InputError, RequestError
@@ -14,6 +15,7 @@ from everyflop.frontend.chat_format import ChatFormat, Conversation, Reading
 from everyflop.frontend.config import FrontendConfig
 from everyflop.frontend.formats import ReasoningFormat
 from everyflop.frontend.grammars.constraints import serialise
+from everyflop.frontend.images.parts import ImagePrompt, ImageSource, take_images
 from everyflop.frontend.job import PLAIN_READING, Job
 from everyflop.frontend.prompts import PromptOptions, encode_truncated, encode_within, truncated
 from everyflop.frontend.sampling_defaults import read_sampling_defaults
@@ -22,6 +24,11 @@ from everyflop.frontend.token_rules import leaves_reasoning_open, reasoning_budg
 from everyflop.frontend.tokenizer import Tokenizer
 from everyflop.models.loading.hub import model_folder, resolve_model
 from everyflop.models.loading.tokenizer_files import has_tokenizer
+
+if TYPE_CHECKING:
+    from everyflop.frontend.images.prompts import ImagePrompts
+
+Prompt = str | list[int] | ImagePrompt
 
 # The most tokens that are counted or spelled out for a caller who wants no answer, unless the context is longer.
 MAX_COUNTED_TOKENS = 1 << 20
@@ -38,7 +45,7 @@ class Frontend:
         if reserved := _RESERVED_VARIABLES.intersection(config.default_chat_template_kwargs):
             raise InputError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
         self.config, self.engine_config = config, engine
-        folder = model_folder(engine, weights=False)
+        self._folder = folder = model_folder(engine, weights=False)
         self.sampling_defaults = read_sampling_defaults(config, folder)
         self.tokenizer: Tokenizer | None = None
         self._chat_format: ChatFormat | None = None
@@ -66,11 +73,30 @@ class Frontend:
             raise RequestError(f"{need} a tokenizer, and none was loaded. Send token ids, or give --tokenizer.", field)
         return self.tokenizer
 
+    def need_images(self, sources: Sequence[ImageSource]) -> "ImagePrompts":
+        field, limit = sources[0].field, self.engine_config.max_images
+        if not self.info.takes_images:
+            flag = ", because of --language-model-only" * self.engine_config.language_model_only
+            raise RequestError(f"{field} is an image, and only the text model is loaded{flag}.", field)
+        if len(sources) > limit:
+            message = f"The prompt has {len(sources):,} images, and --limit-mm-per-prompt allows {limit:,}."
+            raise RequestError(message, sources[limit].field)
+        return self._images
+
+    @cached_property
+    def _images(self) -> "ImagePrompts":
+        from everyflop.frontend.images.prompts import ImagePrompts
+
+        return ImagePrompts(self._folder, self.config, self.tokenizer)
+
     def token_bytes(self, token_id: int) -> bytes:
         return self.tokenizer.token_bytes(token_id) if self.tokenizer else b"token_id:%d" % token_id
 
-    def encode(self, text: str, add_special_tokens: bool, must_fit: bool = True) -> list[int]:
+    def encode(self, text: str | ImagePrompt, add_special_tokens: bool, must_fit: bool = True) -> list[int]:
         """Without `must_fit`, the text may be longer than the context, up to `max_counted_tokens`."""
+        if isinstance(text, ImagePrompt):
+            encode_text = partial(self.encode, add_special_tokens=add_special_tokens, must_fit=must_fit)
+            return self._images.encode(text, encode_text, self.info.max_model_len * (1 if must_fit else 2)).token_ids
         tokenizer, limit = self.need_tokenizer("prompt"), self.max_counted_tokens
         if must_fit:
             return encode_within(tokenizer, text, add_special_tokens, self.info.max_model_len)
@@ -79,17 +105,15 @@ class Frontend:
             raise RequestError(f"The text has more than {limit:,} tokens, which is the limit. Split it.", "prompt")
         return tokens
 
-    def render(self, conversation: Conversation, chat_format: ChatFormat | None = None) -> str:
-        if reserved := _RESERVED_VARIABLES.intersection(conversation.template_variables):
-            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
-        return (chat_format or self.chat_format).render(conversation, self.config.default_chat_template_kwargs)
+    def render(self, conversation: Conversation, chat_format: ChatFormat | None = None) -> str | ImagePrompt:
+        return self._render(conversation, chat_format or self.chat_format)[2]
 
     def encode_chat(self, conversation: Conversation, chat_format: ChatFormat | None = None) -> list[int]:
         return self.encode(self.render(conversation, chat_format), conversation.add_special_tokens, must_fit=False)
 
     def prompt_job(
         self,
-        prompts: Sequence[str | list[int]],
+        prompts: Sequence[Prompt],
         params: SamplingParams,
         options: PromptOptions = _PLAIN,
         add_special_tokens: bool = True,
@@ -129,16 +153,29 @@ class Frontend:
         job.readings = [] if len(conversations) > 1 else None
         for index, conversation in enumerate(conversations):
             with naming_prompt(index, len(conversations)):
-                text = self.render(conversation, chat_format)
-                job.reading = (chat_format or self.chat_format).reading(conversation, text, params.structured_outputs)
+                marked, text, prompt = self._render(conversation, chat_format or self.chat_format)
+                job.reading = (chat_format or self.chat_format).reading(marked, text, params.structured_outputs)
                 if job.readings is not None:
                     job.readings.append(job.reading)
-                self._add_prompt(job, text, options, conversation.add_special_tokens)
+                self._add_prompt(job, prompt, options, conversation.add_special_tokens)
                 self._add_rules(job, rules, job.reading.reasoning, job.reading.reasoning_open)
         return job
 
     def check_size(self, job: Job) -> None:
         """Called as each prompt joins the job. A caller in this process may ask for as much as it likes."""
+
+    def _render(
+        self, conversation: Conversation, chat_format: ChatFormat
+    ) -> tuple[Conversation, str, str | ImagePrompt]:
+        """The conversation and its text, both with marks for any images, and the prompt."""
+        if reserved := _RESERVED_VARIABLES.intersection(conversation.template_variables):
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+        messages, sources = take_images(conversation.messages)
+        if sources:
+            chat_format.tokenizer.image_placeholder = self.need_images(sources).processor.placeholder
+            conversation = replace(conversation, messages=messages)
+        text = chat_format.render(conversation, self.config.default_chat_template_kwargs)
+        return conversation, text, ImagePrompt(text, sources) if sources else text
 
     def _chat_format_for(self, chat_template: str | None) -> ChatFormat:
         """For a caller that may bring a template of its own."""
@@ -158,17 +195,39 @@ class Frontend:
         page_size = self.info.page_size if self.engine_config.enable_prefix_caching else 0
         return Job([], [], params, reading, salt, options.priority, page_size)
 
-    def _add_prompt(
-        self, job: Job, prompt: str | list[int], options: PromptOptions, add_special_tokens: bool
-    ) -> list[int]:
-        if options.truncate_tokens is None:
+    def _add_prompt(self, job: Job, prompt: Prompt, options: PromptOptions, add_special_tokens: bool) -> list[int]:
+        text = prompt if isinstance(prompt, str) else None
+        if isinstance(prompt, ImagePrompt):
+            tokens, text = self._add_images(job, prompt, options, add_special_tokens), self._images.shown(prompt)
+        elif options.truncate_tokens is None:
             tokens = self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         else:
             tokens = self._truncate(prompt, job.params, options, add_special_tokens)
         self.info.check(Request(0, tokens, job.params))
         job.prompts.append(tokens)
-        job.texts.append(prompt if isinstance(prompt, str) else None)
+        job.texts.append(text)
         return tokens
+
+    def _add_images(self, job: Job, prompt: ImagePrompt, options: PromptOptions, add_special_tokens: bool) -> list[int]:
+        is_whole, settings = options.truncate_tokens is None, options.mm_processor_kwargs
+        encode_text = partial(self.encode, add_special_tokens=add_special_tokens, must_fit=is_whole)
+        if is_whole:
+            encoded = self._images.encode(prompt, encode_text, self.info.max_model_len, settings)
+        else:
+            kept, side = self._kept_tokens(job.params, options), options.truncation_side or "left"
+            is_framed = add_special_tokens and isinstance(prompt.text, str) and not options.truncation_side
+            opening = len(self.need_tokenizer("prompt").start_ids) if is_framed else 0
+            encoded = self._images.encode(prompt, encode_text, min(kept, self.info.max_model_len), settings, side)
+            encoded = encoded.cut_to(kept, side, opening)
+        if encoded.images:
+            job.images[len(job.prompts)] = encoded.images
+        return encoded.token_ids
+
+    def _kept_tokens(self, params: SamplingParams, options: PromptOptions) -> int:
+        context, kept = self.info.max_model_len, options.truncate_tokens or -1
+        if kept == -1:
+            return context - (params.max_tokens if params.max_tokens and params.max_tokens < context else 1)
+        return kept
 
     def _add_rules(self, job: Job, rules: TokenRules | None, reasoning: ReasoningFormat | None, is_open: bool) -> None:
         """Where no reasoning can come, there is nothing for a budget to limit."""
@@ -181,9 +240,7 @@ class Frontend:
     def _truncate(
         self, prompt: str | list[int], params: SamplingParams, options: PromptOptions, add_special_tokens: bool
     ) -> list[int]:
-        context, kept, side = self.info.max_model_len, options.truncate_tokens or -1, options.truncation_side
-        if kept == -1:
-            kept = context - (params.max_tokens if params.max_tokens and params.max_tokens < context else 1)
+        context, kept, side = self.info.max_model_len, self._kept_tokens(params, options), options.truncation_side
         if not isinstance(prompt, str):
             return truncated(prompt, kept, side)
         if kept >= context:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from everyflop.core.images import PromptImage
 from everyflop.core.request import Request, TokenRules
 from everyflop.core.sampling import SamplingParams
 from everyflop.frontend.chat_format import Reading
@@ -28,10 +29,17 @@ class Job:
     readings: list[Reading] | None = None
     # One for each prompt, or none at all.
     rules: list[TokenRules | None] = field(default_factory=list)
+    # By a prompt's index, for those that have any.
+    images: dict[int, list[PromptImage]] = field(default_factory=dict)
 
     @property
     def sequences(self) -> int:
         return len(self.prompts) * self.params.n
+
+    @property
+    def image_bytes(self) -> int:
+        """Each sequence takes its own copy of its images to the engine."""
+        return self.params.n * sum(len(image.pixels.data) for images in self.images.values() for image in images)
 
     def reading_of(self, prompt_index: int) -> Reading:
         return self.readings[prompt_index] if self.readings else self.reading
@@ -46,7 +54,9 @@ class Job:
         for index, prompt in enumerate(self.prompts):
             rules = self.rules[index] if self.rules else None
             shared = self.cache_salt, self.reading_of(index).grammar, adapter, self.priority, rules
+            images = self.images.get(index)
             requests += [
-                Request(next(ids), prompt, others if sample else first, sample, *shared) for sample in range(first.n)
+                Request(next(ids), prompt, others if sample else first, sample, *shared, images=images)
+                for sample in range(first.n)
             ]
         return requests

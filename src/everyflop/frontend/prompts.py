@@ -1,7 +1,9 @@
 """A prompt's own options, and its way into token ids at a cost that the context bounds, whatever its length."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from everyflop.core.errors import ContextLengthError, RequestError
 from everyflop.frontend.long_text import PIECE_CHARACTERS
@@ -23,6 +25,7 @@ class PromptOptions:
     priority: int = 0
     truncate_tokens: int | None = None
     truncation_side: str | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.cache_salt, str | None):

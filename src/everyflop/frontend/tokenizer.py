@@ -36,6 +36,8 @@ class Tokenizer:
         self.backend = backend = files.backend
         self.named_tokens = named_tokens = files.named_tokens
         self.chat_templates = files.chat_templates
+        # What the template writes for an image. Set when the first image comes.
+        self.image_placeholder: str | None = None
         self.end_token_ids = files.end_token_ids
         self.added_tokens = {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items()}
         self.special_ids = frozenset(id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special)
@@ -163,7 +165,7 @@ class Tokenizer:
             "tools": list(tools) if tools else None,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
         }
-        return templates.render(source, messages, continue_final_message, variables)
+        return templates.render(source, messages, continue_final_message, variables, self.image_placeholder)
 
     def encode_chat(
         self,

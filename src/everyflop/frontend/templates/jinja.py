@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from everyflop.core.errors import ModelError, RequestError
-from everyflop.frontend.templates import loops
+from everyflop.frontend.templates import image_marks, loops
 from everyflop.frontend.templates.messages import Message, Verbatim, plain_messages
 
 MAX_PROMPT_CHARACTERS = 64 * 2**20
@@ -75,22 +75,37 @@ def compile_template(source: str) -> jinja2.Template:
         raise ModelError(f"The chat template, line {error.lineno}, is not valid Jinja: {error.message}") from error
 
 
-def render(source: str, messages: Sequence[Any], continue_final_message: bool, variables: dict[str, Any]) -> str:
+def render(
+    source: str,
+    messages: Sequence[Any],
+    continue_final_message: bool,
+    variables: dict[str, Any],
+    image_placeholder: str | None = None,
+) -> str:
     plain = plain_messages(messages)
     if "developer" not in source:
         plain = [message | {"role": "system"} if message["role"] == "developer" else message for message in plain]
     if continue_final_message:
         plain[-1]["content"] += _CONTINUE_HERE
+    if image_placeholder and any(map(image_marks.has_marks, plain)):
+        prompt = image_marks.render_with_images(
+            lambda text, shown, more: _fill(text, shown, variables | more), source, plain, image_placeholder
+        )
+    else:
+        prompt = _fill(source, plain, variables)
+    return _cut_after_final_message(prompt) if continue_final_message else prompt
+
+
+def _fill(source: str, plain: list[Message], variables: dict[str, Any]) -> str:
     template = compile_template(source)
     if _wants_parts(source):
         plain = list(map(_with_parts, plain))
     if variables.get("tools") is None and _wants_a_list_of_tools(source):
         variables = variables | {"tools": []}
     try:
-        prompt = _run(template, {"documents": None, **variables, "messages": list(map(_Turn, plain))})
+        return _run(template, {"documents": None, **variables, "messages": list(map(_Turn, plain))})
     except Exception as error:  # A template is a program: on messages that it did not expect, it can raise anything.
         raise RequestError(f"The model's chat template refuses these messages: {error}", "messages") from error
-    return _cut_after_final_message(prompt) if continue_final_message else prompt
 
 
 def _run(template: jinja2.Template, variables: dict[str, Any]) -> str:
@@ -103,7 +118,8 @@ def _run(template: jinja2.Template, variables: dict[str, Any]) -> str:
 
 
 def _with_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    text = message["content"]
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 @lru_cache(maxsize=16)

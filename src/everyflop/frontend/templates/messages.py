@@ -94,10 +94,8 @@ def content_text(content: Any, field: str) -> str:
 def refuse_media(kind: Any, field: str) -> None:
     """Raise if `kind`, the type of a part, is an image or the like."""
     if isinstance(kind, str) and _MEDIA.search(kind.lower()):
-        raise RequestError(
-            f"{field} is of type {kind!r:.40}, and only the text model is loaded: it reads no image, audio or file.",
-            field,
-        )
+        reason = "which cannot be read. Only text can, and images in a user's message or a tool's result"
+        raise RequestError(f"{field} is of type {kind!r:.40}, {reason}.", field)
 
 
 def _part_text(part: Any, field: str) -> str:
