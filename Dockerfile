@@ -12,7 +12,8 @@ RUN apt-get update \
 WORKDIR /src
 COPY requirements requirements
 RUN pip install --no-cache-dir --constraint requirements/lock.txt \
-    --requirement requirements/base.txt --requirement requirements/fleet.txt
+    --requirement requirements/base.txt --requirement requirements/fleet.txt \
+    --requirement requirements/disaggregation.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY src src
 RUN pip install --no-cache-dir --no-deps . \

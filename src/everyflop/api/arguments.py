@@ -55,6 +55,8 @@ class EngineArgs:
 
     def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         engine, frontend = ({field.name for field in fields(kind)} for kind in (EngineConfig, FrontendConfig))
+        # Only a server's requests carry leases.
+        engine.remove("kv_transfer_config")
         given = _own_spellings({name: _plain(value) for name, value in settings.items() if value is not None})
         for name in sorted(given.keys() - engine - frontend):
             if name in IGNORED_ARGUMENTS:

@@ -131,7 +131,10 @@ class AsyncEngine:
     async def _search(self, generation: Generation, adapter: str | None) -> None:
         try:
             search = BeamSearch(generation.job, self.frontend.info)
+            lease = generation.job.lease
             while job := await asyncio.to_thread(search.next_job):
+                # The first step is the one that computes the prompts.
+                job.lease, lease = lease, None
                 with self.generation(job, adapter) as step:
                     step.observed = False
                     await step.finish()

@@ -6,6 +6,7 @@ from os import PathLike, fspath
 from typing import Any
 
 from everyflop.core.errors import InputError
+from everyflop.core.kv_transfer import KVTransferConfig
 from everyflop.core.profiler import ProfilerConfig
 from everyflop.core.speculation import SpeculationConfig
 
@@ -89,6 +90,7 @@ class EngineConfig:
     kv_offload_gb: float = 0.0
     kv_offload_dir: str | None = None
     kv_offload_disk_gb: float | None = None
+    kv_transfer_config: dict[str, Any] | None = None
     scheduling_policy: str = "fcfs"
     profiler_config: dict[str, Any] | None = None
     watermark_key: str | None = field(default=None, repr=False)
@@ -109,6 +111,11 @@ class EngineConfig:
         if self.profiler_config is not None:
             ProfilerConfig.parse(self.profiler_config)
         self._check_offload()
+        if self.kv_transfer and self.tensor_parallel_size * self.pipeline_parallel_size > 1:
+            raise InputError(
+                "kv_transfer_config cannot go with a tensor_parallel_size or pipeline_parallel_size above 1: "
+                "pages move only between engines of one GPU each."
+            )
         if not self.max_images:
             object.__setattr__(self, "language_model_only", True)
 
@@ -125,6 +132,15 @@ class EngineConfig:
     @property
     def speculation(self) -> SpeculationConfig | None:
         return SpeculationConfig.parse(self.speculative_config)
+
+    @property
+    def kv_transfer(self) -> KVTransferConfig | None:
+        return None if self.kv_transfer_config is None else KVTransferConfig.parse(self.kv_transfer_config)
+
+    @property
+    def keys_pages(self) -> bool:
+        """Pages move between servers by their keys. Without prefix caching, each request then has keys of its own."""
+        return self.enable_prefix_caching or self.kv_transfer_config is not None
 
     @property
     def flush_s(self) -> float:

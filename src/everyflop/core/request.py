@@ -6,6 +6,7 @@ from typing import Literal
 
 from everyflop.core.errors import ContextLengthError, RequestError
 from everyflop.core.images import PromptImage
+from everyflop.core.kv_transfer import Lease, TransferInfo
 from everyflop.core.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -66,6 +67,8 @@ class Request:
     rules: TokenRules | None = None
     # In the prompt's order.
     images: list[PromptImage] | None = None
+    # Set if its prompt's pages go to another server, or come from one.
+    lease: Lease | None = None
 
 
 @dataclass(slots=True)
@@ -145,6 +148,13 @@ class EngineStats:
     offload_disk_restores: int = 0
     offload_disk_skips: int = 0
     offload_disk_errors: int = 0
+    # KV transfer: what a decode server has pulled or failed to, and a prefill server's leases.
+    transfer_pages: int = 0
+    transfer_bytes: int = 0
+    transfer_microseconds: int = 0
+    transfer_failures: int = 0
+    transfer_leases: int = 0
+    transfer_expired_leases: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +174,7 @@ class EngineInfo:
     tokenizer_mode: str = "auto"
     # Whether a vision tower is loaded.
     takes_images: bool = False
+    kv_transfer: TransferInfo | None = None
 
     def check(self, request: Request) -> None:
         """Refuse a request that this engine cannot run."""

@@ -1,18 +1,21 @@
 """A model on its device, with a step loop over it."""
 
+import secrets
 import weakref
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.limits import Limits
-from everyflop.core.request import EngineStats, Request, StepOutput
+from everyflop.core.request import EngineStats, Finish, Request, StepOutput
 from everyflop.engine.connectors import open_connector
 from everyflop.engine.loop import StepLoop
 from everyflop.engine.profiler import Profiler
 from everyflop.engine.rank_startup import start_ranks
 from everyflop.engine.startup import start
 from everyflop.engine.step_meter import StepMeter
+from everyflop.kv_cache.connectors.transfer.connector import NixlConnector
 from everyflop.kv_cache.page_tables import CacheListener
 from everyflop.lora.library import AdapterLibrary
 from everyflop.runner.rank_runner import RankRunner
@@ -29,6 +32,9 @@ class Engine:
         self.runner, self.info, self.cost, self.ceilings = started.runner, started.info, started.cost, started.ceilings
         self.profiler = Profiler(config.profiler_config)
         self.connector = open_connector(config, started)
+        self._peers = self.connector if isinstance(self.connector, NixlConnector) else None
+        if self._peers:
+            self.info = replace(self.info, kv_transfer=self._peers.info)
         self._world = self.runner.world if isinstance(self.runner, RankRunner) else None
         self._adapters = AdapterLibrary(
             config, self.cost.spec, self.runner.model.hidden.dtype, self.runner.place_adapter
@@ -54,7 +60,11 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self.info.check(request)
+        if self._peers and not self.config.enable_prefix_caching:
+            request = replace(request, cache_salt=request.lease.id if request.lease else secrets.token_hex())
         self.loop.add(request)
+        if self._peers and request.lease:
+            self._peers.expect(request.id, request.lease)
 
     def abort(self, request_id: int) -> None:
         self.loop.abort(request_id)
@@ -70,7 +80,7 @@ class Engine:
     def step(self) -> StepOutput:
         """If it is interrupted, by Ctrl-C for one, every request is dropped and the engine is left empty and usable."""
         try:
-            return self.loop.step()
+            return self.loop.step() if self._peers is None else self._step_with(self._peers)
         except BaseException:
             # Pages count as written once they are planned, so after half a step none can be trusted.
             for sequence in self.loop.scheduler.sequences.values():
@@ -81,6 +91,12 @@ class Engine:
             self._close_cache.detach()
             self._start_loop()
             raise
+
+    def take_back_pages(self) -> bool:
+        """Free the pages of leases that have ended, as each step does. True if some leases remain."""
+        if lender := self.loop.scheduler.cache.lender:
+            lender.take_back()
+        return bool(lender and lender.holds_pages)
 
     def stats(self) -> EngineStats:
         scheduler, pool, policy = self.loop.scheduler, self.loop.scheduler.cache.pool, self.loop.draft_policy
@@ -114,6 +130,13 @@ class Engine:
     def audit(self) -> None:
         self.loop.audit()
 
+    def _step_with(self, peers: NixlConnector) -> StepOutput:
+        output = self.loop.step()
+        for request_id, cause in list(peers.refused().items()):
+            output.finished[request_id] = Finish("error", error=cause)
+            self.abort(request_id)
+        return output
+
     def _start_loop(self) -> None:
         config, capacity = self.config, self.runner.capacity
         # On a CPU nothing runs while the host plans, so overlap would only delay each token.
@@ -125,7 +148,7 @@ class Engine:
             max_length=capacity.max_length,
             pages=capacity.pages,
             page_size=capacity.page_size,
-            prefix_caching=config.enable_prefix_caching,
+            prefix_caching=config.keys_pages,
             rope_switch=self.cost.spec.rope_switch,
             adapters=capacity.adapters,
             groups=capacity.groups,

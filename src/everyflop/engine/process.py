@@ -37,6 +37,7 @@ CPU_STEP_TIMEOUT_S = 600
 # A command can read a large adapter from a slow disk.
 _COMMANDS_TIMEOUT_S = 120
 _AWAKE_S = 1.0
+_LEASE_CHECK_S = 0.05
 _HEARTBEATS_TO_CLEAN_UP = 20
 
 
@@ -105,6 +106,15 @@ def _answer(call: Callable[[], str | None], otherwise: str) -> Done | Failure:
         return Failure.of(EveryflopError(f"{otherwise}: {error}"))
 
 
+def _await_leases(parent: Parent, engine: Any) -> list[Command]:
+    """An idle prefill server has no step in which to free what has been read. It reports each change."""
+    leases = engine.stats().transfer_leases
+    while not (commands := parent.receive(wait=True, timeout_s=_LEASE_CHECK_S)):
+        if not engine.take_back_pages() or engine.stats().transfer_leases != leases:
+            break
+    return commands
+
+
 def _await_commands(parent: Parent, awake_s: float) -> list[Command]:
     """Poll for a while before sleeping: the next request often follows soon, and a sleeping core is slow to wake."""
     sleep_at = time.monotonic() + awake_s
@@ -142,7 +152,12 @@ def _run(parent: Parent) -> None:
         parent.send(Report(StepOutput(), engine.stats(), []))
         while True:
             heartbeat.beats_left = float("inf")
-            commands = parent.receive(wait=False) if engine.has_work else _await_commands(parent, awake_s)
+            if engine.has_work:
+                commands = parent.receive(wait=False)
+            elif engine.info.kv_transfer and engine.stats().transfer_leases:
+                commands = _await_leases(parent, engine)
+            else:
+                commands = _await_commands(parent, awake_s)
             heartbeat.beats_left = _COMMANDS_TIMEOUT_S / HEARTBEAT_S
             refused: dict[int, Finish] = {}
             for command in commands:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from everyflop.core.images import PromptImage
+from everyflop.core.kv_transfer import Lease
 from everyflop.core.request import Request, TokenRules
 from everyflop.core.sampling import SamplingParams
 from everyflop.frontend.chat_format import Reading
@@ -31,6 +32,8 @@ class Job:
     rules: list[TokenRules | None] = field(default_factory=list)
     # By a prompt's index, for those that have any.
     images: dict[int, list[PromptImage]] = field(default_factory=dict)
+    # Set if the prompts' pages go to another server, or come from one.
+    lease: Lease | None = None
 
     @property
     def sequences(self) -> int:
@@ -59,4 +62,7 @@ class Job:
                 Request(next(ids), prompt, others if sample else first, sample, *shared, images=images)
                 for sample in range(first.n)
             ]
+        if self.lease:
+            for request in requests:
+                request.lease = self.lease
         return requests

@@ -5,7 +5,8 @@ import numpy as np
 from everyflop.core.limits import Limits
 from everyflop.core.request_table import RequestTable, Sequence
 from everyflop.core.step import Ints
-from everyflop.kv_cache.connectors.connector import KVConnector
+from everyflop.kv_cache.connectors.connector import KVConnector, PeerConnector
+from everyflop.kv_cache.lending import Lender
 from everyflop.kv_cache.page_tables import PageTables, Prefix
 from everyflop.kv_cache.recurrent import RecurrentStates
 from everyflop.kv_cache.transfers import Transfers
@@ -19,10 +20,13 @@ class KVCacheManager:
         self.states = RecurrentStates(table, self.pages, limits.states) if limits.states else None
         pools = [self.pool, self.states.pool] if self.states else [self.pool]
         self._transfers = Transfers(connector, self.pages, pools, limits.step_tokens) if connector else None
+        self.lender = (
+            Lender(connector, table, self.pages, self.states) if isinstance(connector, PeerConnector) else None
+        )
 
     @property
-    def is_restoring(self) -> bool:
-        return self._transfers is not None and self._transfers.is_restoring
+    def transfers_hold_pages(self) -> bool:
+        return bool(self._transfers and (self._transfers.is_restoring or (self.lender and self.lender.holds_pages)))
 
     def begin_step(self, running: Ints) -> None:
         if self.states:
@@ -53,6 +57,8 @@ class KVCacheManager:
     def end_step(self, idle: bool) -> None:
         """Between a plan and its launch."""
         if self._transfers:
+            if self.lender:
+                self.lender.before_step(stuck=idle and not self._transfers.is_restoring)
             self._transfers.before_step(idle)
 
     def roll_back(self, request_indices: Ints, rejected: Ints) -> None:
@@ -67,6 +73,8 @@ class KVCacheManager:
     def find_prefix(self, keys: list[bytes]) -> Prefix | None:
         """Where a sequence can start. None if it should wait a step for recurrent state."""
         if self.states:
+            if self.lender and self.lender.lacks_states:
+                return None
             return self.states.find_prefix(keys, worth_a_wait=self._limits.step_tokens // 8)
         return self.pages.find_prefix(keys)
 
@@ -76,7 +84,10 @@ class KVCacheManager:
 
     def restore(self, sequence: Sequence, keys: list[bytes], prefix: Prefix, pages_needed: int) -> bool:
         """True if the sequence should wait, because a connector is bringing a longer prefix."""
-        return self._transfers is not None and self._transfers.restore(sequence, keys, prefix.end, pages_needed)
+        waits = self._transfers is not None and self._transfers.restore(sequence, keys, prefix.end, pages_needed)
+        if self.lender and not waits:
+            self.lender.watch(sequence, keys)
+        return waits
 
     def stop_waiting(self, request_id: int) -> None:
         if self._transfers:
@@ -88,12 +99,16 @@ class KVCacheManager:
             self.states.attach(sequence, prefix, count)
 
     def detach(self, sequence: Sequence) -> None:
+        if self.lender:
+            self.lender.unwatch(sequence)
         self.pages.detach(sequence)
         if self.states:
             self.states.detach(sequence.request_index)
 
     def forget_prefixes(self) -> None:
         """The connector's too."""
+        if self.lender:
+            self.lender.take_back(everything=True)
         if self._transfers:
             self._transfers.clear()
         self.pages.forget_prefixes()
@@ -101,6 +116,9 @@ class KVCacheManager:
             self.states.forget_prefixes()
 
     def close(self) -> None:
+        if self.lender:
+            self.lender.take_back(everything=True)
+            self.lender = None
         if self._transfers:
             if self.states:
                 self.states.settle()
@@ -109,6 +127,9 @@ class KVCacheManager:
 
     def audit(self, running: Ints) -> None:
         held = [page for request_index in self._table.sequences for page in self.pages.held_pages(request_index)]
-        self.pool.audit(held + (self._transfers.held_pages(0) if self._transfers else []))
+        self.pool.audit(held + self._held_by_transfers(0))
         if self.states:
-            self.states.audit(running, self._transfers.held_pages(1) if self._transfers else [])
+            self.states.audit(running, self._held_by_transfers(1))
+
+    def _held_by_transfers(self, pool: int) -> list[int]:
+        return [page for holder in (self._transfers, self.lender) if holder for page in holder.held_pages(pool)]

@@ -92,6 +92,11 @@ class RecurrentStates:
         self._rows[request_indices, STATE_SOURCE] = own
         return rows
 
+    def snapshot_of(self, key: bytes) -> dict[bytes, int]:
+        """Its entry, if it has one or the step just planned writes one."""
+        found = [self._written[key]] if key in self._written else self.pool.find([key])
+        return dict(zip([key], found, strict=False))
+
     def forget_prefixes(self) -> None:
         self.pool.forget_prefixes()
         self._written.clear()

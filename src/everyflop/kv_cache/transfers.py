@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from everyflop.core.request_table import Sequence
-from everyflop.kv_cache.connectors.connector import KVConnector, Pages
+from everyflop.kv_cache.connectors.connector import KVConnector, Pages, PeerConnector
 from everyflop.kv_cache.page_tables import PageTables
 from everyflop.kv_cache.pool import PagePool
 
@@ -15,6 +15,7 @@ from everyflop.kv_cache.pool import PagePool
 _MOST_ATTEMPTS = 2
 _SNAPSHOTS_AHEAD = 8
 _IDLE_PAUSE_S = 0.0002
+_PEER_PAUSE_S = 0.001
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Transfers:
 
     def __init__(self, connector: KVConnector, pages: PageTables, pools: list[PagePool], step_tokens: int) -> None:
         self._connector, self._pages, self._pools = connector, pages, pools
+        self._peers = connector if isinstance(connector, PeerConnector) else None
         for pool in pools:
             pool.reused = []
         # What two full steps can evict is copied out early, so that no step waits for its pages to be saved.
@@ -53,12 +55,14 @@ class Transfers:
         """None unless the request waits for a restore. Then, how many more pages it will need."""
         if request_id in self._restores:
             return self._restores[request_id].pages_owed
+        if self._peers and request_id in self._peers.refused():
+            return 0
         return 0 if self._sharers.get(request_id) in self._restores else None
 
     def restore(self, sequence: Sequence, keys: list[bytes], cached_end: int, pages_needed: int) -> bool:
         """For a sequence that could start now. True if it should wait for a longer prefix."""
         request_id = sequence.request.id
-        wanted = self._wanted(keys, cached_end) if self._attempts[request_id] < _MOST_ATTEMPTS else None
+        wanted = self._wanted(request_id, keys, cached_end) if self._attempts[request_id] < _MOST_ATTEMPTS else None
         if wanted is None:
             return False
         for other_id, other in self._restores.items():
@@ -99,6 +103,8 @@ class Transfers:
         self._attempts.pop(request_id, None)
         if request_id in self._restores:
             self._end(request_id)
+        if self._peers:
+            self._peers.forget(request_id)
 
     def held_pages(self, pool: int) -> list[int]:
         return [page for restore in self._restores.values() for page in restore.held[pool]]
@@ -109,7 +115,9 @@ class Transfers:
         if any(reused):
             self._connector.save([_keyed(own) for own in reused])
             self._connector.settle([[page for page, _ in own] for own in reused])
-        if idle and self._restores:
+        if idle and self._peers:
+            self._peers.pause(_PEER_PAUSE_S)
+        elif idle and self._restores:
             # Nothing is taking pages, so the restore gets the bus to itself.
             time.sleep(_IDLE_PAUSE_S)
         elif any(soon := [self._soon_evicted(pool) for pool in range(len(self._pools))]):
@@ -128,9 +136,11 @@ class Transfers:
             pool.reused = None
         self._connector.close([pool.oldest_cached(pool.size) for pool in self._pools])
 
-    def _wanted(self, keys: list[bytes], cached_end: int) -> list[list[bytes]] | None:
+    def _wanted(self, request_id: int, keys: list[bytes], cached_end: int) -> list[list[bytes]] | None:
         """For each pool, the keys of the longest prefix to be had. None if the device has as much."""
         has: list[Callable[[bytes], bool]] = [partial(self._is_anywhere, pool) for pool in range(len(self._pools))]
+        if self._peers and self._peers.offers(request_id):
+            has = [lambda key: True] * len(has)
         for end in self._pages.cached_ends(keys, has[0]):
             if end <= cached_end:
                 break

@@ -193,7 +193,7 @@ def _fit_states(
     config: EngineConfig, sequences: int, entry_bytes: int, context_bytes: int, spare_bytes: Callable[[int], float]
 ) -> tuple[int, int]:
     """The sequences that recurrent state allows, and its entries. It takes half the memory, or more if asked."""
-    caching = config.enable_prefix_caching
+    caching = config.keys_pages
 
     def most_entries(sequences: int, share: float) -> int:
         spare = spare_bytes(sequences)

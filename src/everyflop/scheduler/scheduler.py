@@ -186,7 +186,7 @@ class Scheduler:
                 break
             needed = cache.pages.pages_needed(prefix, length, self.limits.step_tokens)
             reserved += self._forecast.pages_to_come(length, table.limit_of(request))
-            others_hold_pages = len(running) or admitted or cache.is_restoring
+            others_hold_pages = len(running) or admitted or cache.transfers_hold_pages
             if others_hold_pages and needed + reserved > cache.pool.available:
                 break
             if cache.restore(sequence, keys, prefix, needed):

@@ -174,10 +174,10 @@ class Parent:
         with self._sending:
             self._socket.sendall(_frame(message))
 
-    def receive(self, wait: bool) -> list[Any]:
-        """Every message that has arrived; with `wait`, at least one."""
+    def receive(self, wait: bool, timeout_s: float | None = None) -> list[Any]:
+        """Every message that has arrived; with `wait`, at least one, unless the time runs out."""
         messages: list[Any] = []
-        while self._poller.poll(None if wait and not messages else 0):
+        while self._poller.poll(timeout_s and 1000 * timeout_s if wait and not messages else 0):
             data = self._socket.recv(_READ_BYTES)
             if not data:
                 raise ConnectionResetError

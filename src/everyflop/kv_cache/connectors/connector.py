@@ -1,6 +1,8 @@
 """The one seam for moving KV out of the device's pools and back."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
+
+from everyflop.core.kv_transfer import Lease
 
 # Keys and their device pages, for each pool: attention's pages, then any snapshots of recurrent state.
 Pages = list[dict[bytes, int]]
@@ -39,3 +41,39 @@ class KVConnector(Protocol):
 
     def counts(self) -> dict[str, int]:
         """By the names of `EngineStats`."""
+
+
+@runtime_checkable
+class PeerConnector(KVConnector, Protocol):
+    """It also lends pages to other engines and loads theirs, under leases. A request's load has the request's id."""
+
+    def expect(self, load_id: int, lease: Lease) -> None:
+        """A request with this lease waits. Another engine's lease is kept alive until `forget`."""
+
+    def offers(self, load_id: int) -> bool:
+        """Whether another engine should have all of this request's prompt, whatever `holds` says."""
+
+    def refused(self) -> dict[int, str]:
+        """The loads that failed and may not be made up for by computing, each with the cause."""
+
+    def forget(self, load_id: int) -> None: ...
+
+    def pause(self, seconds: float) -> None:
+        """Sleep, but only until a load ends."""
+
+    @property
+    def is_lending(self) -> bool: ...
+
+    def lend(self, lease: str, pages: Pages) -> Pages:
+        """Returns those that are new to the lease. They must stay as they are until `take_back` returns them."""
+
+    def seal(self) -> None:
+        """The steps that write the pages lent so far have been launched."""
+
+    def lent(self) -> list[Pages]: ...
+
+    def take_back(self, stuck: bool = False, everything: bool = False) -> list[Pages]:
+        """The pages of the leases that have ended.
+
+        If the engine is `stuck`, and every lease still waits for one of its own prompts, they all end.
+        """

@@ -1,6 +1,5 @@
 """Copies pages between a device pool and slots of pinned host memory, on streams beside the model's."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -10,20 +9,16 @@ import torch
 from torch import Tensor
 
 from everyflop.hardware.transfer import upload
+from everyflop.kv_cache.connectors.pools import page_bytes, word_rows
 
 # Pages cross the bus packed, this much at a time. It bounds the device memory that a copy needs.
 CHUNK_BYTES = 1 << 26
 # Over PCIe 5 these take about as long as the host needs to admit a request, queue its saves and launch the step.
 _LAST_CHUNKS = 5
 _SLAB_BYTES = 1 << 30
-_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 # Takes a chunk's rows in each of the pool's tensors, and its runs of host slots.
 _Move = Callable[[list[Tensor], list[Tensor]], None]
-
-
-def page_bytes(pool: list[Tensor]) -> int:
-    return sum(tensor[:, 0].nbytes for tensor in pool)
 
 
 class Mover:
@@ -36,13 +31,12 @@ class Mover:
         self.page_bytes = page_bytes(pool)
         self._device, self._pool_pages = pool[0].device, pool[0].shape[1]
         on_gpu = self._device.type == "cuda"
-        word = _WORDS[math.gcd(8, *(tensor[0, 0].nbytes for tensor in pool))]
         self._planes = [len(tensor) for tensor in pool]
-        self._rows = [tensor.view(-1, tensor.shape[2]).view(word) for tensor in pool]
+        self._rows = word_rows(pool)
         self._widths = [planes * rows.shape[1] for planes, rows in zip(self._planes, self._rows, strict=True)]
         self._chunk = max(1, CHUNK_BYTES // self.page_bytes)
         self._slabs = [
-            torch.empty(count, sum(self._widths), dtype=word, pin_memory=on_gpu)
+            torch.empty(count, sum(self._widths), dtype=self._rows[0].dtype, pin_memory=on_gpu)
             for count in _slab_sizes(host_bytes, self.page_bytes)
         ]
         self._places = [(slab, row) for slab in self._slabs for row in range(len(slab))]

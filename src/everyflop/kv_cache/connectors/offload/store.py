@@ -13,12 +13,12 @@ from torch import Tensor
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import InputError
 from everyflop.hardware.device import memory_bytes
-from everyflop.kernels.attention.kv_cache import StateCache
 from everyflop.kv_cache.connectors.connector import Pages
+from everyflop.kv_cache.connectors.identity import identity_of
 from everyflop.kv_cache.connectors.offload.disk import HEADER_BYTES, DiskTier
-from everyflop.kv_cache.connectors.offload.identity import identity_of
-from everyflop.kv_cache.connectors.offload.mover import Mover, page_bytes
+from everyflop.kv_cache.connectors.offload.mover import Mover
 from everyflop.kv_cache.connectors.offload.tiers import Tiers
+from everyflop.kv_cache.connectors.pools import page_bytes, pools_of
 from everyflop.runner.paged_model import PagedModel
 from everyflop.runner.sizing import GIB
 
@@ -54,7 +54,7 @@ class Store:
 
         Nothing is written to the disk once `is_sound` is false.
         """
-        pools = _pools([model for _, model in models])
+        pools = pools_of([model for _, model in models])
         host_bytes = int(config.kv_offload_gb * GIB)
         self._shares = _shares(pools, host_bytes)
         movers = _pin(pools, [int(share * host_bytes) for share in self._shares])
@@ -207,19 +207,6 @@ class Store:
         restore.lost[pool] += keys
         for key in keys:
             del restore.pending[pool][key]
-
-
-def _pools(models: list[PagedModel]) -> list[list[Tensor]]:
-    capacity, device = models[0].capacity, models[0].device
-    caches = [cache for model in models for cache in model.caches if isinstance(cache, StateCache)]
-    pages = [model.storage for model in models if model.storage.numel()]
-    states = [tensor.flatten(1)[None] for cache in caches for tensor in (cache.tails, cache.matrices)]
-    # A pipeline stage may have no layer of one kind. It keeps a word for each page, so that all ranks work alike.
-    return [
-        tensors or [torch.zeros(1, count, 1, dtype=torch.int64, device=device)]
-        for tensors, count in ((pages, capacity.pages), (states, capacity.states))
-        if count
-    ]
 
 
 def _shares(pools: list[list[Tensor]], host_bytes: int) -> list[float]:

@@ -36,6 +36,30 @@ def identity_of(config: EngineConfig, models: list[tuple[Path, PagedModel]], ran
     return hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=16).digest()
 
 
+def named_facts(config: EngineConfig, models: list[tuple[Path, PagedModel]]) -> dict[str, str]:
+    """What two engines must share to use each other's pages, each under the name that a user knows it by."""
+    is_dummy, device = config.load_format == "dummy", models[0][1].device
+    model, *drafts = (_model_facts(folder, each, is_dummy) for folder, each in models)
+    config_file, *weights = model["files"]
+    return {
+        "weights": _digest([device_name(device), __version__, torch.__version__] if is_dummy else weights),
+        "config.json": _digest(config_file),
+        "--hf-overrides": _digest(config.config_overrides) if config.config_overrides else "none",
+        "--quantization": config.quantization or "none",
+        "--dtype": model["dtype"].removeprefix("torch."),
+        "--kv-cache-dtype": model["kv_dtype"].removeprefix("torch."),
+        "--block-size": str(model["page"][0]),
+        "--enable-prefix-caching": str(config.enable_prefix_caching).lower(),
+        "--deterministic": str(config.deterministic).lower(),
+        "the draft model of --speculative-config": _digest(drafts) if drafts else "none",
+        "the cache's layout, which --max-model-len can change": _digest([model["groups"], model["layers"]]),
+    }
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
 def _model_facts(folder: Path, model: PagedModel, dummy: bool) -> dict[str, Any]:
     layout, groups = model.layout, model.capacity.groups
     return {
