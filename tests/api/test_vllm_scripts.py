@@ -51,9 +51,12 @@ HONOURED_ARGUMENTS = {
     "structured_outputs_config": {"backend": "xgrammar", "disable_additional_properties": True},
     "profiler_config": {"profiler": "torch", "torch_profiler_dir": "traces"},
     "max_logprobs": 0,
+    "allowed_local_media_path": "pictures",
+    "allowed_media_domains": ["a.test"],
+    "mm_processor_kwargs": {"max_pixels": 4096},
 }
 IGNORED_ARGUMENTS = """
-    trust_remote_code allowed_local_media_path allowed_media_domains mm_processor_kwargs disable_custom_all_reduce
+    trust_remote_code disable_custom_all_reduce
     attention_config compilation_config enable_extensible_kv_cache
 """
 REFUSED_ARGUMENTS = """

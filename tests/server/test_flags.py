@@ -99,7 +99,7 @@ def test_dotted_flags_build_one_json_object(parse):
         "--hf-overrides.list+ x,y --hf-overrides.list+=z --hf-overrides.text=a=b.c",
         "-sc.method ngram --spec-tokens 3 --speculative-config.moe_backend triton",
         "--default-chat-template-kwargs.enable_thinking false --structured-outputs-config.reasoning_parser qwen3",
-        "-cc.mode=3 -cc.pass_config.fuse_norm_quant true --limit-mm-per-prompt.video 0 -O.level=1 org/m.v1",
+        "-cc.mode=3 -cc.pass_config.fuse_norm_quant true --media-io-kwargs.video.fps 1 -O.level=1 org/m.v1",
     )
     nested = {"a": {"b": 1, "c_d": 2000, "e": -0.5}, "rope_theta": 1e6, "list": ["x", "y", "z"], "text": "a=b.c"}
     speculative = {"method": "ngram", "num_speculative_tokens": 3}
@@ -174,6 +174,7 @@ def test_a_vllm_command_line_works_as_typed(parse):
     assert (settings.served_model_names, settings.api_keys) == (("a", "b"), ("k1", "k2"))
     assert settings.engine == EngineConfig(
         model="org/model",
+        language_model_only=True,
         max_model_len=32768,
         max_num_batched_tokens=2000,
         gpu_memory_utilization=0.8,

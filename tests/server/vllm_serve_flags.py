@@ -27,6 +27,8 @@ HONOURED = {
     "--structured-outputs-config": """'{"disable_additional_properties": true}'""",
     "--profiler-config": """'{"profiler": "cuda"}'""", "--disable-log-stats": "", "--shutdown-timeout": "0",
     "--enable-log-requests": "",
+    "--allowed-local-media-path": "d", "--allowed-media-domains": "a.test b.test", "--language-model-only": "",
+    "--limit-mm-per-prompt": "image=2", "--mm-processor-kwargs": """'{"a": 1}'""", "--mm-processor-cache-gb": "0",
 }  # fmt: skip
 IGNORED = """
     --api-server-count,-asc= --chat-template-content-format= --enable-auto-tool-choice --log-config-file= --max-log-len=
@@ -35,7 +37,7 @@ IGNORED = """
     --dp-supervisor-probe-timeout-s= --dp-supervisor-probe-failure-threshold= --uvicorn-log-level=
     --disable-uvicorn-access-log --disable-access-log-for-endpoints= --disable-fastapi-docs
     --h11-max-incomplete-event-size= --h11-max-header-count= --enable-offline-docs --enable-flash-late-interaction
-    --trust-remote-code --allowed-local-media-path= --allowed-media-domains=* --code-revision=
+    --trust-remote-code --code-revision=
     --allow-deprecated-quantization --use-fp64-gumbel --disable-cascade-attn --enable-cumem-allocator --model-impl=
     --renderer-num-workers= --safetensors-load-strategy= --safetensors-prefetch-num-threads=
     --safetensors-prefetch-block-size= --model-loader-extra-config= --ignore-patterns=* --use-tqdm-on-load
@@ -49,8 +51,8 @@ IGNORED = """
     --eplb-config= --expert-placement-strategy= --max-parallel-loading-workers= --ray-workers-use-nsight
     --disable-custom-all-reduce --prefix-caching-hash-algo= --kv-sharing-fast-prefill --mamba-cache-dtype=
     --mamba-ssm-cache-dtype= --mamba-block-size= --mamba-cache-mode= --offload-backend= --cpu-offload-params=*
-    --offload-num-in-group= --offload-prefetch-step= --offload-params=* --language-model-only --limit-mm-per-prompt=
-    --enable-mm-embeds --media-io-kwargs= --mm-processor-kwargs= --mm-processor-cache-gb= --mm-processor-cache-type=
+    --offload-num-in-group= --offload-prefetch-step= --offload-params=*
+    --enable-mm-embeds --media-io-kwargs= --mm-processor-cache-type=
     --mm-shm-cache-max-object-size-mb= --mm-encoder-tp-mode= --mm-encoder-attn-backend= --mm-encoder-attn-dtype=
     --mm-encoder-fp8-scale-path= --mm-encoder-fp8-scale-save-path= --mm-encoder-fp8-scale-save-margin=
     --interleave-mm-strings --skip-mm-profiling --video-pruning-rate= --mm-tensor-ipc= --enable-tower-connector-lora

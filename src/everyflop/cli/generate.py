@@ -14,6 +14,7 @@ from everyflop.cli.speed_line import Stopwatch
 from everyflop.core.config import DEFAULT_MODEL, EngineConfig
 from everyflop.core.errors import EveryflopError, InputError
 from everyflop.core.sampling import SamplingParams
+from everyflop.frontend.images.parts import ImageSource
 
 app = typer.Typer(add_completion=False)
 
@@ -24,6 +25,7 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="The prompt, or - to read it from stdin.")] = None,
     model: options.Model = DEFAULT_MODEL,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    image: Annotated[list[str] | None, typer.Option(help="An image's file or URL. May be repeated.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print text, token_ids and finish_reason.")] = False,
     input_path: Annotated[Path | None, typer.Option("--input", help="JSONL, CSV, lines, or an OpenAI batch.")] = None,
     output_path: Annotated[Path | None, typer.Option("--output", help="Answers, as JSONL. A run resumes it.")] = None,
@@ -52,6 +54,8 @@ def generate(
     )
     if prompt is not None and input_path is None and output_path is None:
         _answer_one(context, sys.stdin.read() if prompt == "-" else prompt, params, raw, as_json)
+    elif image:
+        raise InputError("--image goes with one prompt. In a file, give images as parts of each line's messages.")
     elif prompt is None and input_path is not None and output_path is not None:
         _answer_file(context, input_path, output_path, params, raw)
     else:
@@ -61,17 +65,31 @@ def generate(
 def _answer_one(context: typer.Context, text: str, params: SamplingParams, raw: bool, as_json: bool) -> None:
     if not text:
         raise InputError("The prompt is empty.")
+    images = [ImageSource(_image(given), given[:200]) for given in context.params["image"] or ()]
     llm = options.open_llm(context)
     from everyflop.frontend.chat_format import Conversation
 
-    conversation = Conversation(messages=[{"role": "user", "content": text}])
-    job = llm.frontend.prompt_job([text], params) if raw else llm.frontend.chat_job(conversation, params)
+    if raw:
+        job = llm.frontend.prompt_job(
+            [llm.frontend.need_images(images).written(text, images) if images else text], params
+        )
+    else:
+        job = llm.frontend.chat_job(Conversation(messages=[{"role": "user", "content": [*images, text]}]), params)
     stopwatch = Stopwatch(llm.engine)
     answer = llm.stream_job(job, lambda update: None if as_json else print(update.written, end="", flush=True))
     speed = stopwatch.line(len(answer.token_ids))
     fields = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
     print(json.dumps(fields) if as_json else "", flush=True)
     print(speed, file=sys.stderr)
+
+
+def _image(given: str) -> str | Path:
+    """The user's own files need no --allowed-local-media-path."""
+    if given.lower().startswith(("http://", "https://", "data:")):
+        return given
+    if not (path := Path(given.removeprefix("file://")).expanduser()).exists():
+        raise InputError(f"--image {given} does not exist.")
+    return path
 
 
 def _answer_file(context: typer.Context, source: Path, target: Path, params: SamplingParams, raw: bool) -> None:

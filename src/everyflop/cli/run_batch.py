@@ -26,6 +26,7 @@ app = typer.Typer(add_completion=False)
 
 _DECIDING_ENGINE_FIELDS = ("model", "revision", "load_format", "quantization")
 _DECIDING_WHEN_SET = ("hf_overrides", "rope_scaling", "config_format", "tokenizer_mode")
+_NOT_DECIDING = ("allowed_media_domains", "allowed_local_media_path", "mm_processor_cache_gb")
 
 
 class _PassingOn(SectionedCommand):
@@ -92,6 +93,7 @@ def answer_requests(
     # Defaults stay out of the hash, so that a setting added in a later release leaves it as it is.
     defaults = asdict(FrontendConfig())
     frontend = {name: value for name, value in asdict(settings.frontend).items() if value != defaults[name]}
+    frontend = {name: value for name, value in frontend.items() if name not in _NOT_DECIDING}
     deciding = [*(getattr(settings.engine, name) for name in _DECIDING_ENGINE_FIELDS), frontend, settings.lora_modules]
     deciding += [
         (name, value) for name in _DECIDING_WHEN_SET if (value := getattr(settings.engine, name)) not in (None, "auto")

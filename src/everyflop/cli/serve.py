@@ -48,6 +48,10 @@ def _text(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Text")
 
 
+def _images(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Images")
+
+
 def _lora(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Adapters")
 
@@ -109,6 +113,12 @@ def serve(
     return_tokens_as_token_ids: Annotated[bool, _text("Write logprobs' tokens as token_id:N.")] = False,
     enable_force_include_usage: Annotated[bool, _text("Put usage in every stream.")] = False,
     enable_per_request_metrics: Annotated[bool, _text("Put timings in each answer.")] = False,
+    language_model_only: Annotated[bool, _images("Load no vision tower, and refuse images.")] = False,
+    limit_mm_per_prompt: Annotated[str | None, _images('Images in a prompt, as {"image": 4}.')] = None,
+    allowed_media_domains: Annotated[list[str] | None, _images("Fetch from these hosts only, public or not.")] = None,
+    allowed_local_media_path: Annotated[str | None, _images("A folder that file:// URLs may read.")] = None,
+    mm_processor_kwargs: Annotated[str | None, _images("Values that replace the image processor's, as JSON.")] = None,
+    mm_processor_cache_gb: Annotated[float | None, _images("GiB of resized images to remember; 1 if unset.")] = None,
     max_logprobs: Annotated[int, _limit("Logprobs a position; -1 for all.", -1)] = FrontendConfig.max_logprobs,
     max_queue: Annotated[int, _limit("Sequences that may wait before 429.", 0)] = ServerSettings.max_queue,
     client_timeout: Annotated[float, _limit("Seconds to wait for a client.", 0.1)] = ServerSettings.client_timeout_s,

@@ -16,7 +16,7 @@ class Foreign(NamedTuple):
     harmless: tuple[str, ...]
 
 
-# These change no answer: they tune vLLM's internals or its logs, or concern media, which requests are refused for.
+# These change no answer: they tune vLLM's internals or its logs, or concern video, which requests are refused for.
 _IGNORED = {
     "this is always on": """
         enable-auto-tool-choice enable-reasoning enable-prompt-tokens-details enable-tokenizer-info-endpoint
@@ -25,9 +25,8 @@ _IGNORED = {
         enable-chunked-prefill max-num-partial-prefills= max-long-partial-prefills= long-prefill-token-threshold=
         long-prefill-token-threshold-adaptive max-num-scheduled-tokens=""",
     "code from a model repository is never run": "trust-remote-code code-revision= model-impl=",
-    "only text is served": """
-        language-model-only limit-mm-per-prompt= allowed-local-media-path= allowed-media-domains=* media-io-kwargs=
-        enable-mm-embeds mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device=
+    "it concerns video, or tunes how vLLM handles images": """
+        media-io-kwargs= enable-mm-embeds mm-processor-cache-type= mm-processor-device=
         mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name= mm-encoder-tp-mode= mm-encoder-attn-backend=
         mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= mm-hasher-algorithm=
         mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-every-wrap interleave-mm-strings skip-mm-profiling

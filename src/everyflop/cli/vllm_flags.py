@@ -183,12 +183,15 @@ def _our_values(flag: str, value: str, notes: list[str]) -> list[str]:
         size = min(_PAGE_SIZES, key=lambda size: abs(size - int(value)))
         notes.append(f"Using --block-size {size}, the nearest to {value} that the kernels take. No answer changes.")
         return [str(size)]
+    if flag == "--limit-mm-per-prompt" and re.fullmatch(r"\w+=\d{1,9}(, *\w+=\d{1,9})*", value):
+        # vLLM's older spelling.
+        return [json.dumps({kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", value)})]
     if flag in IGNORED_KEYS:
         settings = json_object(flag, value)
         ignored = [key for key in settings if key in IGNORED_KEYS[flag]]
         notes += [f"Ignoring {flag}.{key}: it only tunes vLLM's internals." for key in ignored]
         return [json.dumps({key: one for key, one in settings.items() if key not in ignored})]
-    if flag == "--allowed-origins" and value.startswith("["):
+    if flag in ("--allowed-origins", "--allowed-media-domains") and value.startswith("["):
         try:
             return [str(one) for one in json.loads(value)]
         except (ValueError, RecursionError) as error:

@@ -6,11 +6,12 @@ from everyflop.core.errors import RequestError
 from everyflop.frontend.frontend import Frontend
 from everyflop.frontend.job import Job
 from everyflop.server.errors import ApiError
-from everyflop.server.settings import ServerSettings
+from everyflop.server.settings import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, ServerSettings
 
 # Each sequence takes its own copy of its prompt and its constraints to the engine, and of the scores to the client.
 MAX_TOKENS_PER_REQUEST = 1 << 22
 MAX_PROMPT_LOGPROBS_PER_REQUEST = 1 << 21
+MAX_IMAGE_BYTES_PER_REQUEST = 1 << 30
 _GRAMMAR_CHARACTERS_PER_TOKEN = 16
 _BANNED_TOKEN_COST = 8
 
@@ -37,7 +38,17 @@ class ServedModel(Frontend):
         )
         self.max_tokens_cap: int | None = self.sampling_defaults.get("max_tokens") if is_operators else None
 
+    @property
+    def max_body_bytes(self) -> int:
+        return MAX_BODY_BYTES_WITH_IMAGES if self.info.takes_images else MAX_BODY_BYTES
+
     def check_size(self, job: Job) -> None:
+        if job.images and job.image_bytes > MAX_IMAGE_BYTES_PER_REQUEST:
+            raise RequestError(
+                f"Counted once for each of their sequences, the resized images come to {job.image_bytes:,} bytes; "
+                f"the limit is {MAX_IMAGE_BYTES_PER_REQUEST:,}. Send fewer images, or lower n.",
+                "n" if job.params.n > 1 else "prompt",
+            )
         params, tokens = job.params, job.params.n * sum(map(len, job.prompts))
         constraints = len(job.reading.grammar or "") // _GRAMMAR_CHARACTERS_PER_TOKEN
         if rules := job.rules[-1]:

@@ -19,7 +19,7 @@ from everyflop.server.body import Body, decode_body
 from everyflop.server.errors import ApiError
 from everyflop.server.metrics import Metrics
 from everyflop.server.served_model import ServedModel
-from everyflop.server.settings import MAX_BODY_BYTES, ServerSettings
+from everyflop.server.settings import MAX_OPEN_IMAGE_BYTES, ServerSettings
 from everyflop.server.tracing import Tracer
 
 Result = TypeVar("Result")
@@ -56,10 +56,12 @@ class Service:
         if settings.engine.enable_lora:
             metrics.add(self._adapter_requests)
         self._polling = should_poll(settings.process.polling, model.info)
-        self._open_sequences = 0
+        self._open_sequences = self._open_image_bytes = 0
         self._unprepared_bytes = 0
         self._threads = ThreadPoolExecutor(4, "prepare")
         self._threads_for_large = ThreadPoolExecutor(4, "prepare-large")
+        # These may wait for a slow host, and keep no text waiting meanwhile.
+        self._threads_for_images = ThreadPoolExecutor(32, "prepare-images")
 
     @property
     def can_poll(self) -> bool:
@@ -82,19 +84,24 @@ class Service:
             data = b"".join(blocks)
             if self.settings.log_requests:
                 log.info("%s %r", request.path, data[:4096].decode(errors="replace"))
-            if len(data) < _THREAD_FROM_BYTES:
+            # A short body can name a large image, or a distant one.
+            if len(data) < _THREAD_FROM_BYTES and not self.model.info.takes_images:
                 return work(data)
-            threads = self._threads if len(data) < _LARGE_FROM_BYTES else self._threads_for_large
-            return await asyncio.wrap_future(threads.submit(work, data))
+            return await asyncio.wrap_future(self._threads_for(data).submit(work, data))
         finally:
             self._unprepared_bytes -= sum(map(len, blocks))
 
+    def _threads_for(self, body: bytes) -> ThreadPoolExecutor:
+        if self.model.info.takes_images and b'"image' in body:
+            return self._threads_for_images
+        return self._threads if len(body) < _LARGE_FROM_BYTES else self._threads_for_large
+
     async def _read(self, request: web.Request, blocks: list[bytes]) -> None:
-        size, timeout_s = 0, self.settings.client_timeout_s
+        size, timeout_s, limit = 0, self.settings.client_timeout_s, self.model.max_body_bytes
         try:
             # Most bodies arrive with their headers, and need no timer.
             async with nullcontext() if request.content.is_eof() else asyncio.timeout(timeout_s):
-                while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
+                while max(size, request.content_length or 0) <= limit:
                     if not (block := await request.content.readany()):
                         return
                     blocks.append(block)
@@ -106,7 +113,7 @@ class Service:
             raise ApiError(408, f"The body did not arrive within {timeout_s:g} s.") from None
         except web.RequestPayloadError as error:
             raise ApiError(400, "The body does not match its Content-Encoding or Transfer-Encoding.") from error
-        raise ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES:,} bytes.")
+        raise ApiError(413, f"The body is larger than the limit of {limit:,} bytes.")
 
     @contextmanager
     def generation(
@@ -124,9 +131,13 @@ class Service:
             raise ApiError(400, f"This asks for {job.sequences:,} sequences and the server holds {capacity:,}.", "n")
         if self._open_sequences + job.sequences > capacity:
             raise ApiError(429, f"The queue is full, with {self._open_sequences:,} sequences. Try again shortly.")
+        image_bytes = job.image_bytes if job.images else 0
+        if self._open_image_bytes + image_bytes > MAX_OPEN_IMAGE_BYTES:
+            raise ApiError(429, "The queue is full of images. Try again shortly.")
         # Looked up only now: the name may have been unloaded or replaced while the request was prepared.
         adapter = self.model.adapters.get(self.model.resolve_name(model_name))
         self._open_sequences += job.sequences
+        self._open_image_bytes += image_bytes
         try:
             with self.engine.generation(job, adapter.key if adapter else None) as generation:
                 generation.arrived_at = arrived_at
@@ -140,9 +151,10 @@ class Service:
                         self._tracer.write(generation, request_id, model_name, headers or {})
         finally:
             self._open_sequences -= job.sequences
+            self._open_image_bytes -= image_bytes
 
     def close(self) -> None:
-        for threads in (self._threads, self._threads_for_large):
+        for threads in (self._threads, self._threads_for_large, self._threads_for_images):
             threads.shutdown(wait=False, cancel_futures=True)
 
 

@@ -9,6 +9,9 @@ from everyflop.server.kv_events_config import KVEventsConfig
 from everyflop.server.tls import TlsConfig
 
 MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 64 << 20
+# The resized pixels of all open requests, counted once for each sequence.
+MAX_OPEN_IMAGE_BYTES = 4 << 30
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 200_000
 MAX_SEQUENCES_PER_REQUEST = 1024

@@ -14,7 +14,7 @@ from typing import IO, Any
 import aiohttp
 
 from everyflop.server.fleet.members import Member, MemberMessage
-from everyflop.server.settings import LOOPBACK, MAX_BODY_BYTES, ServerSettings
+from everyflop.server.settings import LOOPBACK, MAX_BODY_BYTES_WITH_IMAGES, ServerSettings
 from everyflop.server.startup import bracketed
 from everyflop.support.channel import Child
 
@@ -61,7 +61,8 @@ def _options(settings: ServerSettings, ports: RouterPorts, key: str | None) -> d
         "api_key": key,
         "api_key_validation_urls": [url_of(ports.key_check)] if key else [],
         "cors_allowed_origins": origins,
-        "max_payload_size": MAX_BODY_BYTES,
+        # A replica that takes no images holds to its own lower limit.
+        "max_payload_size": MAX_BODY_BYTES_WITH_IMAGES,
         "request_timeout_secs": _REQUEST_TIMEOUT_S,
         "worker_startup_timeout_secs": _CALL_TIMEOUT_S,
         "worker_startup_check_interval": 1,

@@ -12,9 +12,12 @@ let hasWarnedOfStorage = false;
 
 function save() {
   const fields = Object.fromEntries(FIELDS.map((id) => [id, byId(id).value]));
-  if (storedChat.write({ turns, dropped, fields }) || hasWarnedOfStorage) return;
+  if (storedChat.write({ turns, dropped, fields, attached })) return;
+  // A browser keeps about 5 MB, which a few photographs pass.
+  const words = turns.map((turn) => ({ ...turn.toJSON(), images: undefined }));
+  const lost = storedChat.write({ turns: words, dropped, fields }) ? "the images, so a reload would lose them" : "the conversation, so a reload would lose it";
+  if (!hasWarnedOfStorage) notify(`This browser cannot store ${lost}.`);
   hasWarnedOfStorage = true;
-  notify("This browser cannot store the conversation, so a reload would lose it.");
 }
 
 function restore() {
@@ -26,6 +29,7 @@ function restore() {
     notify();
   }
   setDropped(chat?.dropped ?? 0);
+  setAttached(chat?.attached ?? []);
 }
 
 function setDropped(count) {
@@ -49,17 +53,19 @@ function notify(text = "", offers = {}) {
 function removeLastTurn() {
   const turn = turns.pop();
   turn.node.remove();
-  return turn.question;
+  return turn;
 }
 
-function putBackInTheBox(question) {
+function putBackInTheBox({ question, images }) {
+  setAttached([...images, ...attached]);
   byId("question").value = [question, byId("question").value].filter(Boolean).join("\n");
 }
 
 function takeFromTheBox() {
-  const question = byId("question").value.trim();
+  const message = { question: byId("question").value.trim(), images: attached };
   byId("question").value = "";
-  return question;
+  setAttached([]);
+  return message;
 }
 
 // Each overflow gives something up: first the room kept for the answer, then, if allowed, the older half of the turns.
@@ -129,10 +135,10 @@ function explain(error, turn) {
 async function ask(takeQuestion, dropBefore) {
   if (stopper || !byId("ask").reportValidity()) return;
   byId("question").focus();
-  const question = takeQuestion();
-  if (!question) return;
+  const { question, images } = takeQuestion();
+  if (!question && !images.length) return;
   notify();
-  const [turn, droppedBefore] = [new Turn({ question }), dropped];
+  const [turn, droppedBefore] = [new Turn({ question, images }), dropped];
   turns.push(turn);
   dropped = dropBefore ?? dropped;
   byId("log").scrollTop = byId("log").scrollHeight;
@@ -151,7 +157,7 @@ async function ask(takeQuestion, dropBefore) {
   stopper = null;
   byId("send").textContent = "Send";
   turn.show();
-  if (turns.length || byId("question").value) save();
+  if (turns.length || byId("question").value || attached.length) save();
 }
 
 function newChat() {
@@ -186,6 +192,7 @@ document.addEventListener("keydown", (event) => {
 byId("clear").addEventListener("click", newChat);
 byId("forget").addEventListener("click", () => {
   byId("ask").reset();
+  setAttached([]);
   byId("key").value = "";
   newChat();
   storedChat.write(null);
@@ -205,5 +212,6 @@ restore();
 if (turns.at(-1)?.isEmpty) putBackInTheBox(removeLastTurn());
 watchServer((now) => {
   contextTokens = now.context;
+  byId("attach").hidden = !now.takes_images;
   for (const turn of turns) turn.render();
 });

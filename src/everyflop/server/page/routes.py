@@ -21,7 +21,7 @@ _HEADERS = {
 }
 _OWN, _MARKDOWN = files("everyflop.server.page"), files("everyflop.support.markdown")
 # Served as one module, in this order.
-_SCRIPTS = ("common.js", "gauges.js", "turn.js", "chat.js")
+_SCRIPTS = ("common.js", "gauges.js", "images.js", "turn.js", "chat.js")
 # One thread, so that renderings only ever wait for each other.
 _RENDERER = ThreadPoolExecutor(1, "markdown")
 
@@ -43,7 +43,7 @@ async def _stats(request: web.Request) -> web.Response:
     others = [msgspec.json.decode(answer) for answer in await ask_siblings(request)]
     snapshot = merge_snapshots(service.metrics.snapshot(), others)
     state = {"unavailable": service.engine.client.unavailable, "context": service.model.info.max_model_len}
-    return json_response(snapshot | state)
+    return json_response(snapshot | state | {"takes_images": service.model.info.takes_images})
 
 
 async def _markdown(request: web.Request) -> web.Response:

@@ -12,10 +12,11 @@ class Turn {
   #rendered = "";
   #rendering = false;
 
-  constructor({ question, reasoning = "", content = "", note = "" }) {
-    Object.assign(this, { question, reasoning, content, note });
+  constructor({ question, images = [], reasoning = "", content = "", note = "" }) {
+    Object.assign(this, { question, images, reasoning, content, note });
     this.node = byId("turn").content.firstElementChild.cloneNode(true);
     this.#part(".user").textContent = question;
+    this.#part(".images").append(...images.map(picture));
     byId("log").append(this.node);
     this.#part("details").open = !content;
     this.show();
@@ -26,11 +27,12 @@ class Turn {
   }
 
   get messages() {
-    return [{ role: "user", content: this.question }, { role: "assistant", content: this.content }];
+    const parts = [...this.images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: this.question }];
+    return [{ role: "user", content: this.images.length ? parts : this.question }, { role: "assistant", content: this.content }];
   }
 
   toJSON() {
-    return { question: this.question, reasoning: this.reasoning, content: this.content, note: this.note };
+    return { question: this.question, ...(this.images.length && { images: this.images }), reasoning: this.reasoning, content: this.content, note: this.note };
   }
 
   add({ reasoning, content }) {

@@ -10,6 +10,7 @@ from everyflop.core.errors import ModelError, RequestError
 from everyflop.frontend.chat_format import ChatFormat, Conversation
 from everyflop.frontend.choice import Update
 from everyflop.frontend.generation import Usage
+from everyflop.frontend.images.parts import take_images
 from everyflop.frontend.templates.messages import plain_messages
 from everyflop.frontend.tools import Tools
 from everyflop.server.exchange import check_sequence_count
@@ -105,7 +106,7 @@ def _check_calls_survived(messages: list[ChatMessage]) -> None:
 
 
 def _final_words(conversation: Conversation) -> str:
-    (final,) = plain_messages(conversation.messages[-1:])
+    (final,) = plain_messages(take_images(conversation.messages[-1:])[0])
     return final["content"] if final["role"] == "assistant" else ""
 
 

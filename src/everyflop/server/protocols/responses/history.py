@@ -5,6 +5,7 @@ from typing import Any
 
 from everyflop.core.errors import RequestError
 from everyflop.frontend.chat_format import Conversation
+from everyflop.frontend.images.parts import Content, content_with_images
 from everyflop.frontend.templates.messages import OPERATOR_ROLES, Message, content_text, refuse_media
 from everyflop.server.protocols.chat import effort_variables
 from everyflop.server.protocols.responses.request import InputItem, ResponsesRequest
@@ -49,13 +50,13 @@ class History:
         elif kind == "message":
             if not item.role:
                 raise RequestError(f"{field} needs a role.", f"{field}.role")
-            self._say(item.role, content_text(item.content, f"{field}.content"))
+            self._say(item.role, content_with_images(item.content, f"{field}.content"))
         elif kind == "agent_message":
-            self._say("user", content_text(_in_clear(item.content), f"{field}.content"))
+            self._say("user", content_with_images(_in_clear(item.content), f"{field}.content"))
         elif kind == "tool_search_output":
             self._say("tool", self.tools.load(item.tools or [], f"{field}.tools"), tool_call_id=item.call_id)
         elif kind in _RESULTS:
-            self._say("tool", content_text(item.output or "", f"{field}.output"), tool_call_id=item.call_id)
+            self._say("tool", content_with_images(item.output or "", f"{field}.output"), tool_call_id=item.call_id)
         elif kind == "additional_tools" and self._has_begun:
             self._say("developer", self.tools.load(item.tools, f"{field}.tools"))
         elif kind == "additional_tools":
@@ -66,8 +67,8 @@ class History:
             refuse_media(kind, field)
             raise RequestError(f"{field} is of type {kind!r:.40}, which is not supported.", field)
 
-    def _say(self, role: str, text: str, **fields: Any) -> None:
-        self._messages.append({"role": role, "content": text, **fields})
+    def _say(self, role: str, content: Content, **fields: Any) -> None:
+        self._messages.append({"role": role, "content": content, **fields})
 
     def _add_to_turn(self, item: InputItem, field: str) -> None:
         """The reasoning, text and calls of one turn arrive as separate items."""

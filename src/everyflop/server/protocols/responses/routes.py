@@ -80,7 +80,7 @@ def _prepare(request: web.Request, body: ResponsesRequest, earlier: bytes) -> _P
     if body.background and not is_stored:
         raise RequestError("background can only be used when `store` is true.", "background")
     try:
-        items = state.store.resolve(earlier, body.items())
+        items = state.store.resolve(earlier, body.items(), request.app[SERVICE].model.max_body_bytes)
         exchange = Responses(request.app[SERVICE].model, with_headers(body, request), items)
     except RequestError as error:
         if to_codex and isinstance(error, ContextLengthError):

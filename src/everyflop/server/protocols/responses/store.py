@@ -78,14 +78,14 @@ class ResponseStore:
                     del self._owners[item_id]
             return record is not None
 
-    def resolve(self, earlier: bytes, own: list[InputItem]) -> list[InputItem]:
+    def resolve(self, earlier: bytes, own: list[InputItem], limit: int = MAX_BODY_BYTES) -> list[InputItem]:
         """The items of `earlier`, then the request's own, with each reference replaced by its item."""
         size, resolved = len(earlier), []
         for index, item in enumerate(own):
             data = self._item(item.id or "", f"input[{index}]") if item.kind == "item_reference" else None
-            if (size := size + len(data or b"")) > MAX_BODY_BYTES:
+            if (size := size + len(data or b"")) > limit:
                 raise RequestError(
-                    f"The stored part of the conversation is larger than the limit of {MAX_BODY_BYTES:,} bytes.",
+                    f"The stored part of the conversation is larger than the limit of {limit:,} bytes.",
                     "input",
                 )
             resolved.append(item if data is None else msgspec.json.decode(data, type=InputItem))
