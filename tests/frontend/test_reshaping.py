@@ -26,6 +26,10 @@ OWN = {
     "deepseek": FAMILIES["deepseek_v31"][0],
     "tools_at_user": """{% for m in messages %}{{ tools | tojson if tools and m.role == 'user' }}
         [{{ m.role }}: {{ m.content }}]{% endfor %}""",
+    "needs_reasoning": """{% for m in messages %}
+        [{{ m.role }}: {{ m.reasoning_content + '|' if m.role == 'assistant' }}{{ m.content }}]{% endfor %}""",
+    "needs_functions": "{{ functions + datetime }}{% for m in messages %}[{{ m.role }} {{ m.content }}]{% endfor %}",
+    "last_message": "In: {{ messages[-1].content }}",
     "strict": """{% for m in messages %}
         {% if m.role != loop.cycle('user', 'assistant') or not m.content %}{{ raise_exception('No.') }}{% endif %}
         [{{ m.content }}]{% endfor %}""",
@@ -74,7 +78,8 @@ def test_any_conversation_renders_whole_and_keeps_its_earlier_turns(name):
     for seed in range(40 if name in OWN else 250):
         conversation = Client(random.Random(seed)).conversation()
         check_whole(format_of(name), *conversation)
-        check_earlier_turns_stay(format_of(name), *conversation)
+        if name != "last_message":
+            check_earlier_turns_stay(format_of(name), *conversation)
 
 
 @pytest.mark.slow
@@ -165,6 +170,13 @@ def test_a_template_that_ignores_tools_is_taught_them_and_shown_its_calls():
     assert prompt.index("Be brief.") < prompt.index('"description": "Tells the weather."') < prompt.index("Weather?")
     assert '[<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>]' in prompt
     assert prompt.endswith("[<tool_response>\nRain in Oslo.\n</tool_response>]")
+
+
+def test_the_other_keys_of_a_text_part_reach_a_template_that_reads_them():
+    template = "{% for m in messages %}{{ 'To ' + m.content[0].language + ': ' + m.content[0].text }}{% endfor %}"
+    asked = said("user", [{"type": "text", "text": "Hi", "language": "es"}])
+    assert ChatFormat(template_tokenizer(template)).render(Conversation(messages=[asked]), {}) == "To es: Hi"
+    assert render("tiny", asked) == render("tiny", said("user", "Hi"))
 
 
 def test_an_empty_answer_can_be_continued():

@@ -14,7 +14,7 @@ from everyflop.core.sampling import StructuredOutputsParams
 from everyflop.frontend import formats
 from everyflop.frontend.chat_format import ChatFormat, Conversation
 from everyflop.frontend.grammars.constraints import compile_grammar
-from everyflop.frontend.grammars.patterns import translate
+from everyflop.frontend.grammars.patterns import few_matches, translate
 from everyflop.frontend.templates.call_text import written_calls
 from everyflop.frontend.tokenizer import Tokenizer
 from everyflop.frontend.tools import Tools, function_definition
@@ -82,6 +82,12 @@ def test_a_generated_schema_is_accepted_and_enforced_as_far_as_it_can_be(marked,
 def test_what_is_not_enforced_is_named_in_the_log(caplog):
     compile_grammar(StructuredOutputsParams(json={"type": "array", "unevaluatedItems": TEXT}))
     assert "unevaluatedItems" in caplog.text
+
+
+def test_a_pattern_with_few_matches_is_listed_and_no_other():
+    assert few_matches(r"^x\.(a|b[12])?$|^\d{1}$") == ["x.", "x.a", "x.b1", "x.b2", *"0123456789"]
+    unlisted = ("^a", "a$", "^a|b$", "^a+$", "^[^a]$", "^.$", "^[a-z]{3}$", "^((a{200}){200}){200}$", r"\ba\b", "(")
+    assert [few_matches(pattern) for pattern in unlisted] == [None] * len(unlisted)
 
 
 def test_a_translated_pattern_matches_what_the_original_does(admits):
@@ -187,7 +193,7 @@ def test_a_structural_tag_that_cannot_be_enforced_is_refused_by_name(given, reas
         compile_grammar(StructuredOutputsParams(structural_tag=json.dumps(given)))
 
 
-@pytest.mark.parametrize("pattern", ["^score$", "^(score|rank)$", "^(?:rank|score)$"])
+@pytest.mark.parametrize("pattern", ["^score$", "^(score|rank)$", "^score$|^rank$", "^(sc[o]re|(rank){1})$"])
 def test_no_comma_is_offered_once_a_patterns_few_keys_are_written(marked, admits, pattern):
     from llguidance import LLMatcher, LLTokenizer
 

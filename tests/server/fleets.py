@@ -19,12 +19,12 @@ class RouterIndex:
 
     def __init__(self, front, metrics_url):
         self.front = front
-        self._metrics_url = metrics_url
+        self.metrics_url = metrics_url
 
     def index_hits(self):
         """How often the router has found a prompt's start in its index."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(self._metrics_url, timeout=PATIENCE_S) as response:
+        with opener.open(self.metrics_url, timeout=PATIENCE_S) as response:
             families = text_string_to_metric_families(response.read().decode())
         lookups = [one for family in families for one in family.samples if "placement_lookup" in one.name]
         return sum(one.value for one in lookups if "hit" in one.labels.values())
@@ -51,7 +51,7 @@ class Fleet(RouterIndex):
     def router(self):
         """Its own port, behind the gateway."""
         (process,) = self.front.children("router_process")
-        (address,) = [one for one in listening(process) if f":{one.port}/" not in self._metrics_url]
+        (address,) = [one for one in listening(process) if one.ip == "127.0.0.1"]
         router = Server(process, None, self.front.model)
         router.url = f"http://{address.ip}:{address.port}"
         return router

@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import ipaddress
 import json
 import os
 import shutil
@@ -26,7 +27,7 @@ from everyflop.server.routes import ROUTES
 from everyflop.server.settings import ServerSettings
 from everyflop.server.startup import bind
 from tests.server.fleets import NUMBERS, cached_tokens, listening, new_prompt, running_fleet
-from tests.server.running import PATIENCE_S, ROOT, gone, serve_command, sse, wait_for
+from tests.server.running import PATIENCE_S, ROOT, Server, gone, serve_command, sse, wait_for
 from tests.server.scripted_engine import say
 
 ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": None, "stream": True}
@@ -42,8 +43,17 @@ def fleet(script_folder):
 
 def test_every_socket_listens_on_the_given_host(fleet):
     addresses = [address for process in fleet.everything() for address in listening(process)]
-    # The gateway, the router's two, the key check, and the replicas.
-    assert [address.ip for address in addresses] == ["127.0.0.1"] * 6
+    # Two gateways, the router, the key check and the replicas; and the router's metrics.
+    *known, secret = sorted(ipaddress.ip_address(address.ip) for address in addresses)
+    assert list(map(str, known)) == ["127.0.0.1"] * 6 and secret.is_loopback and secret not in known
+
+
+def test_the_routers_metrics_refuse_a_foreign_host_or_origin(fleet):
+    metrics = Server(None, None, "")
+    metrics.url = fleet.metrics_url
+    assert metrics.open("").status == 200
+    for foreign in ({"Host": "evil.example"}, {"Origin": "http://evil.example"}):
+        assert metrics.open("", headers=foreign).status == 403
 
 
 @pytest.mark.parametrize("index", [0, 1])
@@ -308,8 +318,7 @@ def test_a_killed_router_is_restarted_and_learns_the_caches_by_replay(script_fol
         body = fleet.warm(1)
         fleet.front.children("router_process")[0].kill()
         wait_for(lambda: "The router is ready again" in fleet.front.log, "a new router")
-        addresses = listening(fleet.front.children("router_process")[0])
-        assert sorted(address.ip for address in addresses) == ["127.0.0.1", "127.0.0.2"]
+        assert fleet.metrics_url.startswith("http://127.0.0.2:")
         wait_for(lambda: fleet.knows(body), "the replay")
         assert cached_tokens(fleet.front, "/v1/completions", body) == 64
 

@@ -107,15 +107,17 @@ class ChatFormat:
             return Reading(grammar, new_parser, self._ids(*HARMONY.markers), analysis)
         begun = plain_messages(conversation.messages[-1:])[0]["content"] if continued else ""
         reasoning, is_open = self._reasoning_after(prompt, begun)
-        grammar = answer_grammar(self.tokenizer, constraint, tools, self.tool_format, reasoning, is_open)
-        if grammar is None and not begun:
+        is_free = constraint is None and tools.mode != "required"
+        if is_free and not begun:
             # A model may think after all, although its template has written an empty thought for it.
             reasoning = self.reasoning_format
+        grammar = answer_grammar(self.tokenizer, constraint, tools, self.tool_format, reasoning, is_open)
         if not (reasoning or tools.callable):
             return Reading(grammar, None, ())
         markers = [*(self.tool_format.markers if tools.callable else ())]
         markers += (reasoning.opening, reasoning.closing) if reasoning else ()
-        calls = partial(CallParser, self.tool_format, tools.schemas, tools.parallel) if tools.callable else None
+        held = is_free and tools.holds_free_calls
+        calls = partial(CallParser, self.tool_format, tools.schemas, tools.parallel, held) if tools.callable else None
         begun_call = self._open_call(begun) if calls and not is_open else ""
         return Reading(
             grammar,

@@ -49,8 +49,22 @@ class ToolFormat:
         return tuple(filter(None, (self.opening, *self.other_openings)))
 
     @property
+    def triggers(self) -> tuple[str, ...]:
+        """The markers from which a grammar holds a call. None if a call begins with only a bracket."""
+        return tuple(filter(None, (self.opening, self.tags.function if self.notation == "xml" else "")))
+
+    @property
+    def bracket(self) -> str:
+        """What a call without a marker begins with."""
+        return "[" if self.listed else "{"
+
+    @property
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (*self.openings, self.closing, self.other_closing, *self.other_markers)))
+
+
+# After one of these, a marker is only being talked about.
+MENTION_ENDS = (" ", "`", ".", ",")
 
 
 @dataclass(frozen=True)

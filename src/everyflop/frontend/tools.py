@@ -14,12 +14,16 @@ _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
 @dataclass(frozen=True)
 class Tools:
-    """`definitions` have the shape of OpenAI's chat API. With `only`, that tool is called exactly once."""
+    """`definitions` have the shape of OpenAI's chat API. With `only`, that tool is called exactly once.
+
+    `strict_level` is vLLM's: `function` holds every call to its format, and `parameter` takes every tool for strict.
+    """
 
     definitions: list[dict[str, Any]] = field(default_factory=list)
     mode: Literal["auto", "none", "required"] = "auto"
     only: str | None = None
     parallel: bool = True
+    strict_level: str = field(default="auto", kw_only=True)
 
     def __post_init__(self) -> None:
         if len(self.definitions) > MAX_TOOLS:
@@ -35,19 +39,34 @@ class Tools:
 
     @property
     def callable(self) -> bool:
-        return bool(self.definitions) and self.mode != "none"
+        return bool(self.offered) and self.mode != "none"
+
+    @property
+    def offered(self) -> list[dict[str, Any]]:
+        """What the model may call."""
+        return self.definitions
+
+    @property
+    def holds_free_calls(self) -> bool:
+        """The model chooses whether to call, and a grammar holds it once it does."""
+        return self.callable and self.mode == "auto" and (bool(self.strict) or self.strict_level != "auto")
+
+    @cached_property
+    def strict(self) -> set[str]:
+        functions = (tool["function"] for tool in self.offered)
+        return {one["name"] for one in functions if one.get("strict") is True or self.strict_level == "parameter"}
 
     @cached_property
     def schemas(self) -> dict[str, dict[str, Any]]:
         """Each tool's name, with the schema of its arguments."""
-        functions = (tool["function"] for tool in self.definitions)
+        functions = (tool["function"] for tool in self.offered)
         nothing = {"additionalProperties": False}
         return {one["name"]: {**(one.get("parameters") or nothing), "type": "object"} for one in functions}
 
 
-def function_definition(name: Any, description: Any, parameters: Any) -> dict[str, Any]:
+def function_definition(name: Any, description: Any, parameters: Any, strict: bool | None = None) -> dict[str, Any]:
     function = {"name": name, "description": description or "", "parameters": parameters or {}}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
 def _check_definition(tool: dict[str, Any], place: str) -> None:

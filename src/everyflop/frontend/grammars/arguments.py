@@ -1,6 +1,7 @@
 """A tool's schema as a grammar for arguments in XML, in Python and in Gemma's notation.
 
 What these notations cannot be held to is written as JSON, which their parsers also read. So the schema always holds.
+A schema of None allows any arguments.
 """
 
 import json
@@ -31,8 +32,11 @@ def _has_bare_keys(schema: Schema) -> bool:
     return schemas.is_record(schema) and len(names) <= _MAX_PROPERTIES and all(map(_BARE_KEY.fullmatch, names))
 
 
-def xml_arguments(lark: Lark, root: Schema, tags: XmlTags) -> str:
+def xml_arguments(lark: Lark, root: Schema | None, tags: XmlTags) -> str:
     """All that lies between the function's opening tag, with its line break, and its closing tag."""
+    if root is None:
+        value = lark.followed_by(text_without(tags.parameter_end), tags.parameter_end + tags.line)
+        return f"({lark.fixed(tags.parameter)} {value})*"
     if not (_has_bare_keys(root) and _can_be_taken_apart(lark, root)):
         return f"{lark.json(root)} {literal(tags.line)}"
     parameters = []
@@ -66,8 +70,11 @@ def _members(lark: Lark, members: list[tuple[str, bool]], separator: str) -> str
     return f"{first}?" if first and not any(required for _, required in members) else first
 
 
-def python_arguments(lark: Lark, root: Schema) -> str:
+def python_arguments(lark: Lark, root: Schema | None) -> str:
     """All that lies between the parentheses: keywords, with their values in JSON."""
+    if root is None:
+        keyword = lark.rule(f"{lark.terminal(f'/{_KEYWORD.pattern}=/')} {lark.json({})}")
+        return f'({keyword} (", " {keyword})*)?'
     listed, required = schemas.properties(root), root.get("required", ())
     if not (_has_bare_keys(root) and _can_be_taken_apart(lark, root) and all(map(_KEYWORD.fullmatch, listed))):
         return lark.json(root)
@@ -119,6 +126,9 @@ class _GemmaValues:
         return f'"[" ({item} ("," {item}){more}){"" if least else "?"} "]"'
 
 
-def gemma_arguments(lark: Lark, root: Schema, quote: str) -> str:
+def gemma_arguments(lark: Lark, root: Schema | None, quote: str) -> str:
     """From the opening brace to the closing one."""
+    if root is None:
+        bare = lark.terminal(r"/[\w$@.:,{}\[\] +-]*/")
+        return f'"{{" {bare} ({lark.fixed(quote)} {lark.text_up_to(quote)} {bare})*'
     return _GemmaValues(lark, root, quote).value(root) if _can_be_taken_apart(lark, root) else lark.json(root)

@@ -52,6 +52,9 @@ class Lark:
         """The markers that are part of an answer's text, such as Qwen's <think>."""
         return [one for one, id_ in self._token_ids.items() if id_ not in self._special_ids and self.is_token(one)]
 
+    def allow_in_text(self, *markers: str) -> None:
+        self.text_markers += [one for one in markers if self.is_token(one) and one not in self.text_markers]
+
     def split(self, text: str) -> list[str]:
         """Into tokens that no text can match, and the texts between them."""
         if self.is_token(text):

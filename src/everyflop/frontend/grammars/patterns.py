@@ -1,7 +1,10 @@
 """A schema's `pattern`, written for JavaScript or Python, as regular expressions that llguidance can follow."""
 
+import math
 import re
-from typing import NamedTuple
+from itertools import product
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any, NamedTuple
 
 _ESCAPE = r"\\(?:[pPu]\{[^}]{0,64}\}|u[0-9A-Fa-f]{4}|k<\w{1,64}>|.)"
 _CLASS = r"\[(?:\\.|[^\]\\])*+\]?"
@@ -12,6 +15,13 @@ _BEYOND_REGULAR = re.compile(r"\\[1-9k]|\(\?P=")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SPELLINGS = {r"\A": "^", r"\Z": "$", r"\z": "$", r"\0": r"\x00", "[^]": r"[\s\S]", "(?>": "(?:", "{": r"\{"}
 _SPELLINGS |= {"{}": r"\{\}", r"\<": "<", r"\>": ">"}
+
+
+_MAX_NAMES, _MAX_NAME_LENGTH = 256, 256
+
+
+class _TooManyError(Exception):
+    pass
 
 
 class Translation(NamedTuple):
@@ -45,6 +55,52 @@ def translate(pattern: str) -> Translation:
             kept.append(token)
     conditions = [None if branches else _condition(one) for one in leading]
     return Translation(["".join(kept), *filter(None, conditions)], exact and all(conditions))
+
+
+def few_matches(pattern: str) -> list[str] | None:
+    """Every string in which the pattern finds a match, or None unless those are few."""
+    if len(pattern) > 8 * _MAX_NAME_LENGTH or re.search(r"\\[bB]", pattern):
+        return None
+    try:
+        found = _strings(_parser.parse(pattern))
+    except (_TooManyError, re.error, RecursionError, OverflowError):
+        return None
+    names = [one[1:-1] for one in found if one[:1] == one[-1:] == "\0" and one.count("\0") == 2]
+    return list(dict.fromkeys(names)) if len(names) == len(found) else None
+
+
+def _strings(parts: Any) -> list[str]:
+    """An anchor is written as a null character."""
+    found = [""]
+    for kind, value in parts:
+        found = _joined([found, _choices(str(kind), value)])
+    return found
+
+
+def _choices(kind: str, value: Any) -> list[str]:
+    if kind == "LITERAL":
+        return [chr(value)]
+    if kind == "RANGE" and value[1] - value[0] < _MAX_NAMES:
+        return list(map(chr, range(value[0], value[1] + 1)))
+    if kind == "CATEGORY" and str(value) == "CATEGORY_DIGIT":
+        return list("0123456789")
+    if kind == "AT":
+        return ["\0"]
+    if kind == "SUBPATTERN" and not value[1]:
+        return _strings(value[3])
+    if kind in ("IN", "BRANCH"):
+        branches = value[1] if kind == "BRANCH" else [[one] for one in value]
+        return [text for branch in branches[: _MAX_NAMES + 1] for text in _strings(branch)]
+    if kind in ("MAX_REPEAT", "MIN_REPEAT") and value[1] <= _MAX_NAME_LENGTH:
+        once = _strings(value[2])
+        return [text for times in range(value[0], value[1] + 1) for text in _joined([once] * times)]
+    raise _TooManyError
+
+
+def _joined(parts: list[list[str]]) -> list[str]:
+    if math.prod(map(len, parts)) > _MAX_NAMES or sum(max(map(len, one)) for one in parts) > _MAX_NAME_LENGTH:
+        raise _TooManyError
+    return list(map("".join, product(*parts)))
 
 
 def _respelled(token: str) -> str:

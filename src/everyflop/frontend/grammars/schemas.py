@@ -10,7 +10,7 @@ from typing import Any
 from everyflop.core.errors import RequestError
 from everyflop.frontend import argument_schemas as schemas
 from everyflop.frontend.argument_schemas import Schema
-from everyflop.frontend.grammars.patterns import translate
+from everyflop.frontend.grammars.patterns import few_matches, translate
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,7 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # Generators write the limits of their language's numbers as bounds, and llguidance cannot spell those.
 _MAX_BOUND = 10**18
 _LITERAL_START = re.compile(r"\^([\w-]*)(?![*?{])")
-_LITERAL_KEYS = re.compile(r"\^(?:([\w -]+)|\((?:\?:)?([\w |-]+)\))\$")
-_MAX_DEPTH = 100
+_MAX_DEPTH, _MAX_LISTED_KEYS = 100, 1_024
 
 
 def check_size(text: str) -> None:
@@ -147,9 +146,9 @@ def _list_literal_keys(schema: Schema) -> None:
     """llguidance allows a comma wherever a pattern remains, even after every key that it matches has been written."""
     patterns, listed = dict(schema["patternProperties"]), dict(schemas.members(schema, "properties"))
     for pattern in list(patterns):
-        if match := _LITERAL_KEYS.fullmatch(pattern):
+        if len(listed) < _MAX_LISTED_KEYS and (names := few_matches(pattern)):
             value = patterns.pop(pattern)
-            for name in (match[1] or match[2]).split("|"):
+            for name in names:
                 listed[name] = {"allOf": [listed[name], value]} if name in listed else value
             schema |= {"properties": listed, "patternProperties": patterns}
 

@@ -40,6 +40,14 @@ def structural_tag_rule(lark: Lark, tag: str | dict[str, Any], grammar_part: Cal
     return builder.rule(builder.ways(given["format"], _END))
 
 
+def free_text_rule(lark: Lark, after_trigger: dict[str, str]) -> str:
+    """Any text, in which each trigger is followed by its rule."""
+    builder = _Builder(lark, lambda kind, text: "")
+    return builder.rule(
+        builder.triggered({}, [*after_trigger], [_Way(*one) for one in after_trigger.items()], True, _END)
+    )
+
+
 def _refuse(reason: str) -> NoReturn:
     raise RequestError(f"structural_tag: {reason}", FIELD)
 
@@ -126,13 +134,13 @@ class _Builder:
                 return self._repeated(tags, _field(one, "separator", str), least, most, after)
             case "triggered_tags":
                 tags = [way for tag in _list(one, "tags", dict) for way in self.ways(tag, _END)]
-                return self._triggered(one, _list(one, "triggers", str), tags, not one.get("stop_after_first"), after)
+                return self.triggered(one, _list(one, "triggers", str), tags, not one.get("stop_after_first"), after)
             case "dispatch":
                 rules = _list(one, "rules", list)
                 if not all(len(rule) == 2 and isinstance(rule[0], str) and rule[0] for rule in rules):
                     _refuse("each of rules must be a pattern and a format.")
                 tags = [_Way(pattern, self.rule(self.ways(content, _END))) for pattern, content in rules]
-                return self._triggered(one, [tag.text for tag in tags], tags, one.get("loop", True), after)
+                return self.triggered(one, [tag.text for tag in tags], tags, one.get("loop", True), after)
         _refuse(f"the format {kind!r:.40} is not supported.")
 
     def _fixed(self, text: str, after: list[_Way]) -> list[_Way]:
@@ -170,7 +178,7 @@ class _Builder:
         rest = f"{more} {self.rule(after)}"
         return [*(_Way(way.text, f"{way.rule} {rest}") for way in once if most), *(() if least else after)]
 
-    def _triggered(
+    def triggered(
         self, one: Format, triggers: list[str], tags: list[_Way], loops: bool, after: list[_Way]
     ) -> list[_Way]:
         self._spend(len(tags) * len(triggers) // 64)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from everyflop.frontend.formats import ReasoningFormat
-from everyflop.frontend.parsers.calls import CallParser, call_starts
+from everyflop.frontend.formats import MENTION_ENDS, ReasoningFormat
+from everyflop.frontend.parsers.calls import CallParser
 from everyflop.frontend.parsers.pieces import Piece
 from everyflop.frontend.parsers.scanner import Scanner, Step
 
@@ -55,11 +55,11 @@ class AnswerParser(Scanner):
         return self.in_reasoning
 
     def _reasoning(self, closing: str) -> Step[None]:
-        think, starts = partial(self.emit, "reasoning"), call_starts(self._calls.format) if self._calls else ()
+        think, starts = partial(self.emit, "reasoning"), self._calls.markers if self._calls else ()
         held = ""
         while (marker := (yield from self.stream_until((closing, *starts), think))) in starts:
             self.take(len(marker))
-            if (yield from self.sees(" ", "`", ".", ",")):
+            if (yield from self.sees(*MENTION_ENDS)):
                 think(marker)
             else:
                 # A call here is only a draft if anything else follows it, so it waits.

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from everyflop.core.errors import ModelError, RequestError
 from everyflop.frontend.templates import image_marks, loops
-from everyflop.frontend.templates.messages import Message, Verbatim, plain_messages
+from everyflop.frontend.templates.messages import PART_FIELDS, Message, Verbatim, plain_messages
 
 MAX_PROMPT_CHARACTERS = 64 * 2**20
 _PROBE = "probe-of-content"
@@ -97,11 +97,12 @@ def render(
 
 
 def _fill(source: str, plain: list[Message], variables: dict[str, Any]) -> str:
-    template = compile_template(source)
-    if _wants_parts(source):
-        plain = list(map(_with_parts, plain))
-    if variables.get("tools") is None and _wants_a_list_of_tools(source):
+    template, needs = compile_template(source), _needs(source)
+    plain = [_as_template_reads(message, source, needs) for message in plain]
+    if variables.get("tools") is None and needs == "a list of tools":
         variables = variables | {"tools": []}
+    if needs == "functions":
+        variables = _function_variables(variables.get("tools") or []) | variables
     try:
         return _run(template, {"documents": None, **variables, "messages": list(map(_Turn, plain))})
     except Exception as error:  # A template is a program: on messages that it did not expect, it can raise anything.
@@ -117,9 +118,27 @@ def _run(template: jinja2.Template, variables: dict[str, Any]) -> str:
     return "".join(parts)
 
 
-def _with_parts(message: Message) -> Message:
-    text = message["content"]
-    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+def _as_template_reads(message: Message, source: str, needs: str) -> Message:
+    if isinstance(message.get(PART_FIELDS), dict):
+        message = message.copy()
+        fields = message.pop(PART_FIELDS)
+        if _wants_parts(source) or needs == "more than text":
+            return _with_parts(message, fields)
+    if needs == "reasoning" and message["role"] == "assistant":
+        message = {"reasoning_content": ""} | message
+    return _with_parts(message) if _wants_parts(source) else message
+
+
+def _with_parts(message: Message, fields: Message | None = None) -> Message:
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [(fields or {}) | part for part in parts]}
+
+
+def _function_variables(tools: list[dict[str, Any]]) -> dict[str, str]:
+    """As FireFunction's template takes its tools and the date."""
+    functions = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    return {"functions": functions, "datetime": datetime.now().strftime("%b %d %Y")}
 
 
 @lru_cache(maxsize=16)
@@ -140,14 +159,23 @@ def _wants_parts(source: str) -> bool:
 
 
 @lru_cache(maxsize=16)
-def _wants_a_list_of_tools(source: str) -> bool:
-    """Most templates take None for no tools. Some fail on it."""
-    given = {"messages": [{"role": "user", "content": _PROBE}], "bos_token": "", "eos_token": ""}
-    for tools in (None, list[Any]()):
+def _needs(source: str) -> str:
+    """What the template fails without, on the plainest conversation. For most, nothing."""
+    shape = _with_parts if _wants_parts(source) else dict[str, Any]
+    question, answer = (shape({"role": role, "content": _PROBE}) for role in ("user", "assistant"))
+    trials: dict[str, dict[str, Any]] = {
+        "": {},
+        "a list of tools": {"tools": []},
+        "functions": _function_variables([]),
+        "reasoning": {"messages": [question, answer | {"reasoning_content": ""}, question]},
+        "one message": {"messages": [question]},
+    }
+    usual = {"messages": [question, answer, question], "tools": None, "bos_token": "", "eos_token": ""}
+    for need, given in trials.items():
         with suppress(Exception):
-            _run(compile_template(source), given | {"tools": tools})
-            return tools is not None
-    return False
+            _run(compile_template(source), usual | given)
+            return need
+    return "more than text"
 
 
 def _cut_after_final_message(prompt: str) -> str:

@@ -14,6 +14,9 @@ MAX_MESSAGES = 20_000
 OPERATOR_ROLES = ("system", "developer")
 _REASONING_PART_TYPES = ("thinking", "reasoning", "redacted_thinking")
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
+# Under this key a message keeps what its parts said beside their text, such as TranslateGemma's languages.
+PART_FIELDS = "part_fields"
+_OWN_PART_KEYS = ("type", "text", "cache_control")
 _MEDIA = re.compile("image|audio|video|file|document|screenshot")
 
 
@@ -52,8 +55,15 @@ def _plain_message(message: Any, field: str) -> Message:
         plain.pop("tool_calls", None)
     if plain["role"] == "function":
         plain["role"] = "tool"
+    if plain["role"] == "user" and (extras := _part_fields(plain.get("content"))):
+        plain[PART_FIELDS] = extras
     plain["content"] = content_text(plain.get("content", ""), f"{field}.content")
     return plain
+
+
+def _part_fields(content: Any) -> Message:
+    parts = [part for part in content if isinstance(part, Mapping)] if isinstance(content, list) else []
+    return {key: value for part in parts for key, value in part.items() if key not in _OWN_PART_KEYS}
 
 
 def _read_assistant_fields(message: Message, field: str) -> None:

@@ -79,6 +79,8 @@ class Reshaper:
         else:
             turns = [part for turn in turns for part in self._as_text(turn, traits)]
         turns = in_accepted_order(turns, traits)
+        if traits.one_message and len(turns) > 1:
+            turns = [Turn("user", [f"<{turn.role}>\n{turn.content}\n</{turn.role}>" for turn in turns])]
         for turn in turns[: len(turns) - continued]:
             if turn.role in ("user", "assistant") and not (any(turn.texts) or turn.calls or traits.empty_content):
                 turn.texts = ["..."]

@@ -95,6 +95,11 @@ class Traits:
         return self._roles[role]
 
     @cached_property
+    def one_message(self) -> bool:
+        """The template shows a question, and no history."""
+        return self._shows("U") and not self._shows("UAU")
+
+    @cached_property
     def system(self) -> bool:
         """A system message stays at the start, however the conversation goes on."""
         return self._shows("SU", "SUAU", "SUA")

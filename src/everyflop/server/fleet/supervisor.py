@@ -60,13 +60,21 @@ def serve_fleet(settings: ServerSettings) -> None:
         has_gateway = needs_gateway(settings, main.getsockname()[0])
         key = secrets.token_urlsafe(32) if settings.api_keys or has_gateway else None
         ports = RouterPorts(held.enter_context(bind(LOOPBACK)) if has_gateway else main, metrics, key_check, nowhere)
-        gateway = Gateway(settings, main, ports.main, None if settings.api_keys else key) if has_gateway else None
+        gateways = [Gateway(settings, main, ports.main, None if settings.api_keys else key)] if has_gateway else []
+        if needs_gateway(plain := replace(settings, tls=None, root_path=""), metrics.getsockname()[0]):
+            ports = replace(ports, metrics=held.enter_context(bind(_secret_address())))
+            gateways.append(Gateway(plain, metrics, ports.metrics, None))
         replicas = [
             Replica(_replica_settings(settings, index, replica_ports, key, folder, has_gateway), environment)
             for index, environment in enumerate(environments)
         ]
         url = url_of(main, "https" if settings.tls else "http")
-        uvloop.run(_run(settings, replicas, ports, key, gateway, url))
+        uvloop.run(_run(settings, replicas, ports, key, gateways, url, url_of(metrics)))
+
+
+def _secret_address() -> str:
+    """The router's metrics take no key. A web page can try every port of 127.0.0.1, but not of all loopback."""
+    return str(ipaddress.ip_address("127.1.0.0") + secrets.randbelow(254 << 16))
 
 
 def _check(settings: ServerSettings) -> None:
@@ -125,8 +133,9 @@ async def _run(
     replicas: list[Replica],
     ports: RouterPorts,
     key: str | None,
-    gateway: Gateway | None,
+    gateways: list[Gateway],
     url: str,
+    metrics_url: str,
 ) -> None:
     async def check_key(request: web.BaseRequest) -> web.Response:
         return web.Response(status=200 if key and has_key(request.headers, (*settings.api_keys, key)) else 401)
@@ -138,7 +147,7 @@ async def _run(
     try:
         if key:
             await web.SockSite(key_check, ports.key_check).start()
-        await _Fleet(settings, replicas, router, gateway).run(url, url_of(ports.metrics))
+        await _Fleet(settings, replicas, router, gateways).run(url, metrics_url)
     finally:
         await router.close()
         await key_check.cleanup()
@@ -162,12 +171,12 @@ async def keep_aligned(router: Router, changed: asyncio.Event) -> None:
 
 class _Fleet:
     def __init__(
-        self, settings: ServerSettings, replicas: list[Replica], router: Router, gateway: Gateway | None
+        self, settings: ServerSettings, replicas: list[Replica], router: Router, gateways: list[Gateway]
     ) -> None:
         self._settings = settings
         self._replicas = replicas
         self._router = router
-        self._gateway = gateway
+        self._gateways = gateways
         self._stop = StopSignals(settings.shutdown_timeout_s)
         self._changed = asyncio.Event()
         for replica in replicas:
@@ -190,8 +199,8 @@ class _Fleet:
                 for replica in self._replicas:
                     starting.create_task(replica.start())
             await self._router.start()
-            if self._gateway is not None:
-                await self._gateway.start()
+            for gateway in self._gateways:
+                await gateway.start()
             log.info(
                 "Serving %s on %s (%d replicas, %s routing; the router's metrics are at %s/metrics).",
                 *(self._settings.model_names[0], url, len(self._replicas)),
@@ -236,12 +245,12 @@ class _Fleet:
             log.info("%s is ready again.", member.name)
 
     def _is_answering(self) -> bool:
-        return (self._router.ready and self._router.running) or bool(self._gateway and self._gateway.open_relays)
+        return (self._router.ready and self._router.running) or any(one.open_relays for one in self._gateways)
 
     async def _drain(self) -> list[Replica]:
         """Return the healthy replicas that did not stop cleanly."""
-        if self._gateway is not None:
-            self._gateway.stop_listening()
+        for gateway in self._gateways:
+            gateway.stop_listening()
         # The router closes its port, and exits once its streams have ended.
         self._router.send_signal(signal.SIGTERM)
         while self._is_answering() and self._stop.may_drain:
@@ -252,6 +261,6 @@ class _Fleet:
         grace_s = _EXIT_GRACE_S + self._settings.engine.flush_s
         statuses = await asyncio.gather(*(one.end(grace_s if one in healthy else 0) for one in self._replicas))
         await self._router.end(grace_s=1)
-        if self._gateway is not None:
-            await self._gateway.close()
+        for gateway in self._gateways:
+            await gateway.close()
         return [one for one, status in zip(self._replicas, statuses, strict=True) if one in healthy and status == 1]

@@ -6,7 +6,6 @@ described where it arrives instead.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from everyflop.core.errors import RequestError
@@ -18,21 +17,17 @@ Definition = dict[str, Any]
 
 @dataclass(frozen=True)
 class ListedTools(Tools):
-    """The prompt starts with `definitions`, and the model may call what is `offered`."""
+    """The prompt starts with `definitions`, and the model may call what is `loaded`."""
 
-    offered: list[Definition] = field(default_factory=list)
+    loaded: list[Definition] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         Tools(self.definitions)
-        Tools(self.offered, self.mode, self.only)
+        Tools(self.loaded, self.mode, self.only)
 
     @property
-    def callable(self) -> bool:
-        return bool(self.offered) and self.mode != "none"
-
-    @cached_property
-    def schemas(self) -> dict[str, dict[str, Any]]:
-        return Tools(self.offered).schemas
+    def offered(self) -> list[Definition]:
+        return self.loaded
 
 
 class Toolbox:
@@ -75,9 +70,9 @@ class Toolbox:
         return ListedTools(list(self._listed.values()) or offered, mode, only, parallel, offered)
 
 
-def checked_definition(name: Any, description: Any, parameters: Any, place: str) -> Definition:
+def checked_definition(name: Any, description: Any, parameters: Any, strict: bool | None, place: str) -> Definition:
     """An error names `place`, where the client put the tool."""
-    definition = function_definition(name, description, parameters)
+    definition = function_definition(name, description, parameters, strict)
     try:
         Tools([definition])
     except RequestError as error:

@@ -20,6 +20,7 @@ class ToolDefinition(Struct):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     type: str | None = None
+    strict: bool | None = None
     defer_loading: bool | None = None
 
 
@@ -130,7 +131,7 @@ def _definition(tool: ToolDefinition, place: str) -> Definition:
     if tool.type not in (None, "custom"):
         message = f"{place}: the type {tool.type!r:.40} is not supported. Give each tool a name and an input_schema."
         raise RequestError(message, place)
-    return checked_definition(tool.name, tool.description, tool.input_schema, place)
+    return checked_definition(tool.name, tool.description, tool.input_schema, tool.strict, place)
 
 
 def _turn_messages(role: str, content: str | list[ContentBlock], place: str, toolbox: Toolbox) -> list[Message]:

@@ -12,6 +12,7 @@ class Tool(Struct, omit_defaults=True):
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
     defer_loading: bool | None = None
     # Of a custom tool, of a namespace, and of a tool search.
     format: dict[str, Any] | None = None

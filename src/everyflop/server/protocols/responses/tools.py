@@ -109,7 +109,7 @@ class ClientTools:
                 if len(self._callees) > MAX_KNOWN_TOOLS:
                     raise RequestError(f"There are over {MAX_KNOWN_TOOLS:,} tools, deferred ones included.", field)
                 deferred = tool.defer_loading or (namespace and namespace.defer_loading)
-                yield checked_definition(name, description.strip(), parameters, field), bool(deferred)
+                yield checked_definition(name, description.strip(), parameters, tool.strict, field), bool(deferred)
             elif hosted := next(filter(tool.type.startswith, _HOSTED), None):
                 _report_once(hosted)
             else:
