@@ -47,3 +47,18 @@ class PromptImage:
 
     pixels: ImagePixels
     spans: list[tuple[int, int]]
+
+
+def images_in_page(images: Sequence[PromptImage], first: int, size: int) -> list[tuple[str, int]]:
+    """For each image among `size` tokens from `first` on: its digest, and where it starts, counted from `first`."""
+    return [
+        (image.pixels.digest.hex(), image.spans[0][0] - first)
+        for image in images
+        if image.spans[0][0] < first + size and sum(image.spans[-1]) > first
+    ]
+
+
+def images_begun(images: Sequence[PromptImage], first: int, size: int) -> bytes:
+    """What a page's key must cover besides its tokens. Keys are chained, so later pages need not repeat it."""
+    begun = (image for image in images if first <= image.spans[0][0] < first + size)
+    return b"".join(image.pixels.digest + np.array([*image.spans, (-1, -1)], np.int32).tobytes() for image in begun)

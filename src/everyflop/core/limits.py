@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from everyflop.core.groups import LayerGroups
+from everyflop.core.image_steps import ImageLimits
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,4 @@ class Limits:
     # Whether the drafter pairs each token with the one after it.
     looks_ahead: bool = False
     by_priority: bool = False
+    images: ImageLimits | None = None

@@ -132,6 +132,7 @@ class EngineStats:
     preemptions: int = 0
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
+    encoded_images: int = 0
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0

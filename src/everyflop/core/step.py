@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from everyflop.core.image_steps import ImageTokens
+
 Ints = NDArray[np.signedinteger]
 Floats = NDArray[np.float32]
 
@@ -59,7 +61,7 @@ class StepPlan:
     depth: int = 0
     # For each token, the length that was assumed for its sequence, or 0 if that is certain. None if all are.
     assumed_lengths: Ints | None = None
-    # For each token, what is added to its position for the rotary table. None if the model has one table.
+    # For each token, what is added to its position for the rotary table. None if nothing is.
     rotation_offsets: Ints | None = None
     # For each token, the one after it or ON_DEVICE, if a drafter needs that. None if the host knows none.
     next_ids: Ints | None = None
@@ -67,6 +69,7 @@ class StepPlan:
     lora_indices: Ints | None = None
     # [sequences, STATE_FIELDS]. None if no layer is recurrent.
     state_rows: Ints | None = None
+    images: ImageTokens | None = None
 
     @property
     def is_decode(self) -> bool:

@@ -11,6 +11,8 @@ from msgspec import DecodeError, msgpack
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.groups import LayerGroups
+from everyflop.core.image_steps import EncoderWork, ImageTokens
+from everyflop.core.images import ImagePixels
 from everyflop.core.step import SamplingBatch, ScoreRequest, StepPlan
 from everyflop.distributed.collectives import COLLECTIVE_TIMEOUT, Group, LinkError
 
@@ -21,7 +23,19 @@ HEAD_BYTES = 4096
 _LENGTH_BYTES = 8
 _ARRAY, _TUPLE, _RECORD = range(3)
 # Messages cross the network, so they can name nothing but these.
-_RECORDS = {kind.__name__: kind for kind in (EngineConfig, LayerGroups, SamplingBatch, ScoreRequest, StepPlan)}
+_RECORDS = {
+    kind.__name__: kind
+    for kind in (
+        EncoderWork,
+        ImagePixels,
+        ImageTokens,
+        EngineConfig,
+        LayerGroups,
+        SamplingBatch,
+        ScoreRequest,
+        StepPlan,
+    )
+}
 
 
 def encode(message: Any) -> bytes:

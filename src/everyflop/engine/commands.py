@@ -72,6 +72,8 @@ class PagesStored(_Message):
     parent_key: bytes | None
     token_ids: list[int]
     adapter: str | None
+    # For each page, the digest of each image in it, and where that starts.
+    images: list[list[tuple[str, int]]] | None = None
 
 
 class PagesRemoved(_Message):

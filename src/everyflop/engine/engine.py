@@ -36,8 +36,9 @@ class Engine:
         if self._peers:
             self.info = replace(self.info, kv_transfer=self._peers.info)
         self._world = self.runner.world if isinstance(self.runner, RankRunner) else None
+        vision = self.runner.images.spec if self.runner.images else None
         self._adapters = AdapterLibrary(
-            config, self.cost.spec, self.runner.model.hidden.dtype, self.runner.place_adapter
+            config, self.cost.spec, self.runner.model.hidden.dtype, self.runner.place_adapter, vision
         )
         self._settings = SettingsWriter(self.info, self.runner.state.layout, drafter_history(config), config.seed)
         self._meter = StepMeter(self.cost, self.ceilings)
@@ -110,6 +111,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             prefix_query_tokens=scheduler.prefix_query_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            encoded_images=scheduler.images.encoded if scheduler.images else 0,
             roofline_seconds=self._meter.roofline_seconds,
             accepted_by_position=policy.accepted_by_position.tolist() if policy else [],
             **(policy.counts if policy else {}),
@@ -117,7 +119,9 @@ class Engine:
         )
 
     def reset_prefix_cache(self) -> None:
-        """Offloaded pages go too, those on the disk included."""
+        """Offloaded pages go too, those on the disk included, and so do images' embeddings."""
+        if images := self.loop.scheduler.images:
+            images.forget()
         self.loop.scheduler.cache.forget_prefixes()
 
     def close(self) -> None:
@@ -158,6 +162,7 @@ class Engine:
             drafting_tokens=capacity.drafting_tokens,
             looks_ahead=bool(self.runner.drafter and self.runner.drafter.by_sequence),
             by_priority=config.scheduling_policy == "priority",
+            images=self.runner.images.limits if self.runner.images else None,
         )
         self.loop = StepLoop(
             self.runner,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from everyflop.core.image_steps import EncoderWork
 from everyflop.core.limits import Limits
 from everyflop.core.request import EngineInfo, Request, StepOutput
 from everyflop.core.speculation import SpeculationConfig
@@ -22,6 +23,8 @@ from everyflop.support.ranges import named_range
 
 class Runner(Protocol):
     def launch(self, plan: StepPlan, batch: SamplingBatch) -> Any: ...
+
+    def encode(self, work: list[EncoderWork]) -> None: ...
 
     def mask_buffer(self, count: int) -> np.ndarray: ...
 
@@ -105,7 +108,11 @@ class StepLoop:
     def _launch(self) -> _Launched | None:
         scheduler, policy = self.scheduler, self.draft_policy
         with named_range("schedule"):
-            if (plan := scheduler.schedule(policy)) is None:
+            plan = scheduler.schedule(policy)
+            if scheduler.encoder_work:
+                self._adapters.place(scheduler.adapters.take_placements())
+                self._runner.encode(scheduler.encoder_work)
+            if plan is None:
                 return None
             for sequence in scheduler.seated:
                 self._sampling.seat(sequence)

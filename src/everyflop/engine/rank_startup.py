@@ -125,7 +125,7 @@ class _RankStartup(Startup):
             replace(config, gpu_memory_utilization=config.gpu_memory_utilization / seat.sharers), seat.device
         )
         self._seat, self._share = seat, share_of(self.spec, place, config.enable_expert_parallel)
-        self.samples = place.rank == LEADER
+        self.samples, self.first_layer = place.rank == LEADER, self._share.layers.start
         # gloo goes through the host, which a graph cannot do.
         self.graphs &= seat.nccl
 

@@ -9,6 +9,7 @@ import torch
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError
 from everyflop.core.request import EngineInfo
+from everyflop.engine.vision_startup import choose_vision, load_images, tower_workspace
 from everyflop.hardware.ceilings import measure_ceilings
 from everyflop.hardware.chip import chip_of
 from everyflop.hardware.device import choose_device, device_name
@@ -67,18 +68,23 @@ class Startup:
 
     # Whether this process draws tokens and drafts.
     samples = True
+    # The first of the decoder's layers that it holds.
+    first_layer = 0
 
     def __init__(self, config: EngineConfig, device: torch.device) -> None:
         self.config, self.device = config, device
         # The config comes first, so that a model which cannot run is refused before its weights are downloaded.
-        self.spec = spec = read_spec(model_folder(config, weights=False), config)
+        self.spec = spec = read_spec(folder := model_folder(config, weights=False), config)
+        self.vision = choose_vision(config, folder, spec)
         self.dtype = choose_dtype(config, spec, device)
         self.max_length = choose_max_length(config, spec)
         self.dummy = config.load_format == "dummy"
         self.quantization = quantization = choose_quantization(config.quantization, spec, self.dummy)
         self.graphs = device.type == "cuda" and not config.enforce_eager
         if device.type == "cuda":
-            uses = kernel_uses(config, spec, quantization, chip_of(device).has_fp8)
+            uses = kernel_uses(config, spec, quantization, chip_of(device).has_fp8) | (
+                {"encoder"} if self.vision else set()
+            )
             self.graphs &= choose_safe_kernels(device, uses).allows_graphs
 
     def run(self) -> Started:
@@ -94,10 +100,14 @@ class Startup:
             drafter = self._drafter(choice, folder, checkpoint, decoder) if choice else None
             if device.type == "cuda" and would_use_own_head(config, spec, checkpoint):
                 choice, drafter = self._own_head(folder, checkpoint, decoder)
+            images = self.vision and load_images(config, self.vision, spec, checkpoint, self.dtype, self.first_layer)
+            workspace = images and tower_workspace(images, self.max_length)
             capacity = self.capacity(_held_bytes(device) - held_before, choice)
+            del workspace
             model = self.paged_model(decoder, capacity)
             drafting = Drafting(drafter, choice.settings, model) if choice and drafter else None
             runner = self.runner(model, self._sampler(capacity), drafting)
+            runner.images = images
             if device.type == "cuda":
                 warm_up(runner, self.graphs)
         except torch.OutOfMemoryError as error:
@@ -118,6 +128,7 @@ class Startup:
             eos_token_ids=_end_tokens(spec, folder, config.tokenizer_mode),
             cuda_graphs=self.graphs,
             tokenizer_mode=config.tokenizer_mode,
+            takes_images=images is not None,
         )
         cost = decoder_cost(decoder, self.quantization, capacity.kv_dtype.itemsize)
         folders = [folder, choice.folder(config, folder)] if choice and choice.paged else [folder]

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from everyflop.core.groups import LayerGroups
+from everyflop.core.images import images_begun
 from everyflop.core.request import Request
 from everyflop.core.request_table import NO_INDEX, RequestTable, Sequence
 from everyflop.core.step import NO_STATE, Ints
@@ -19,8 +20,10 @@ PROMPT_TAIL_TOKENS = 512
 class CacheListener(Protocol):
     """Hears which of the first group's pages can be found."""
 
-    def stored(self, keys: list[bytes], parent_key: bytes | None, token_ids: list[int], request: Request) -> None:
-        """Consecutive pages, none of them known before. A sequence's first page has no parent."""
+    def stored(
+        self, keys: list[bytes], parent_key: bytes | None, token_ids: list[int], request: Request, first: int
+    ) -> None:
+        """Consecutive pages from the position `first` on, none of them known before. A sequence's first page has no parent."""
 
     def removed(self, keys: list[bytes]) -> None: ...
 
@@ -227,7 +230,10 @@ class PageTables:
         keys, size = sequence.page_keys, self.page_size
         if len(keys) <= end:
             for page in self._tokens(sequence, len(keys) - 1, end).reshape(-1, size):
-                keys.append(chain_hash(keys[-1], page.tobytes()))
+                content = page.tobytes()
+                if images := sequence.request.images:
+                    content += images_begun(images, (len(keys) - 1) * size, size)
+                keys.append(chain_hash(keys[-1], content))
         return keys[first + 1 : end + 1]
 
     def _tokens(self, sequence: Sequence, first_page: int, end_page: int) -> Ints:
@@ -265,7 +271,8 @@ class PageTables:
             run = list(members)
             if not known:
                 tokens = self._tokens(sequence, first, first + len(run))
-                listener.stored(run, sequence.page_keys[first] if first else None, tokens.tolist(), sequence.request)
+                parent_key = sequence.page_keys[first] if first else None
+                listener.stored(run, parent_key, tokens.tolist(), sequence.request, first * self.page_size)
             first += len(run)
 
     def _evicted(self, pages: list[int], keys: list[bytes]) -> None:

@@ -37,6 +37,7 @@ class Attention:
     def append(self, x: Tensor, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor]:
         """Store the tokens' keys and values. Returns the projection, and the queries."""
         qkv = self.qkv(x, self.norm, adapter_tiles=batch.adapter_tiles)
+        rotations = self.rotations if batch.rotations is None else batch.rotations
         return qkv, rope_append(
-            qkv, cache, batch.kv_slots, self.rotations, batch.rotation_rows, self.head_norms, self.layout
+            qkv, cache, batch.kv_slots, rotations, batch.rotation_rows, self.head_norms, self.layout
         )

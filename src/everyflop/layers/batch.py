@@ -16,6 +16,24 @@ class LayerView(NamedTuple):
     planner: TilePlanner | None = None
 
 
+class ImageInputs(NamedTuple):
+    """The step's `tokens` take these `rows` of `embeddings`, and after the n-th layer gain those of `additions[n]`."""
+
+    tokens: Tensor
+    rows: Tensor
+    embeddings: Tensor | None
+    additions: list[Tensor]
+
+    def place(self, residual: Tensor) -> None:
+        if self.embeddings is not None:
+            residual.index_copy_(0, self.tokens, self.embeddings.index_select(0, self.rows))
+
+    def add(self, residual: Tensor, layer: int) -> None:
+        if layer < len(self.additions):
+            addition = self.additions[layer].index_select(0, self.rows)
+            residual.index_copy_(0, self.tokens, addition.add_(residual.index_select(0, self.tokens)))
+
+
 @dataclass(frozen=True)
 class Batch:
     """The tensors hold one int32 a token. Padding has a KV slot of -1, and belongs to no sequence."""
@@ -28,3 +46,6 @@ class Batch:
     adapter_tiles: Tensor | None = None
     # For recurrent layers, a row a sequence: see core.step.
     state_rows: Tensor | None = None
+    images: ImageInputs | None = None
+    # In place of the layer's own rotary table.
+    rotations: Tensor | None = None

@@ -24,6 +24,7 @@ from everyflop.models.linears import LinearSpec, layer_input_projection, model_l
 from everyflop.models.loading.quantized.matrix import join_rows
 from everyflop.models.names import plain_name, spellings
 from everyflop.models.spec import ModelSpec
+from everyflop.models.vision.spec import VisionSpec
 
 MAX_ADAPTER_BYTES = 8 << 30
 # Each of these changes what the adapter computes.
@@ -43,7 +44,9 @@ class Adapter:
     factors: Factors
 
 
-def read_adapter(folder: Path, spec: ModelSpec, max_rank: int, dtype: torch.dtype) -> Adapter:
+def read_adapter(
+    folder: Path, spec: ModelSpec, max_rank: int, dtype: torch.dtype, vision: VisionSpec | None = None
+) -> Adapter:
     weights = folder / "adapter_model.safetensors"
     if not (folder / "adapter_config.json").is_file() or not weights.is_file():
         raise ModelError(f"{folder} is not a PEFT adapter: it needs adapter_config.json and {weights.name}.")
@@ -57,9 +60,11 @@ def read_adapter(folder: Path, spec: ModelSpec, max_rank: int, dtype: torch.dtyp
         raise ModelError(f"{weights} is cut off or damaged ({error}).") from error
 
     reader = _Reader(config, tensors, dtype)
-    factors = reader.factors(spec, max_rank)
-    # Training on all linear layers also covers those that text never passes through, such as a vision tower's.
-    if others := [name for name in tensors if not name.startswith(spec.unused_tensors)]:
+    factors = reader.factors(spec, max_rank, vision.linears if vision else [])
+    # Training on all linear layers also covers those that do not run here, such as an audio tower's.
+    if others := [
+        name for name in tensors if not name.startswith(spec.unused_tensors) or (vision and vision.uses(name))
+    ]:
         config.forbid("modules_to_save")
         raise ModelError(f"The adapter in {folder} holds {min(others)}, which is not a LoRA matrix of this model.")
     if not factors:
@@ -79,9 +84,9 @@ class _Reader:
             config.refuse("target_parameters", "it must be a list of names")
         self.scales: list[float] = []
 
-    def factors(self, spec: ModelSpec, max_rank: int) -> Factors:
+    def factors(self, spec: ModelSpec, max_rank: int, tower: list[LinearSpec]) -> Factors:
         found: Factors = {}
-        linear_specs = list(_dense_linears(spec).values())
+        linear_specs = [*_dense_linears(spec).values(), *tower]
         for index, layer in enumerate(spec.layers):
             if experts := layer.experts:
                 place = experts, spec.hidden_size, f"model.layers.{index}"
@@ -126,6 +131,8 @@ class _Reader:
             return None
         if down is None or up is None:
             raise ModelError(f"The adapter has only one of {key}'s two matrices.")
+        # That of a convolution, which here is a matrix over patches.
+        down, up = (factor.flatten(1) if factor.ndim > 3 else factor for factor in (down, up))
         rank = _rank(key, down, up, shape, max_rank, experts)
         self.scales.append(_alpha(self._config, key) / (math.sqrt(rank) if self._config.flag("use_rslora") else rank))
         pair = down.to(self._dtype), (up.float() * self.scales[-1]).to(self._dtype)
@@ -180,18 +187,21 @@ def _alpha(config: Fields, module: str) -> float:
 
 
 def place_adapter(decoder: Decoder, adapter: Adapter, lora_index: int) -> None:
-    linear_specs = _dense_linears(decoder.spec)
     for block in find_parts(decoder, Experts):
         place_expert_factors(block, decoder.spec, adapter.factors, lora_index)
-    for linear in find_parts(decoder, Linear):
+    place_factors(decoder, _dense_linears(decoder.spec), adapter.factors, lora_index)
+
+
+def place_factors(model: object, linear_specs: dict[str, LinearSpec], factors: Factors, lora_index: int) -> None:
+    for linear in find_parts(model, Linear):
         if (bank := linear.adapters) is None:
             continue
         linear_spec = linear_specs[linear.name]
         bank.down[lora_index].zero_()
         ups = [bank.up.new_zeros(rows, bank.up.shape[2]) for _, rows in linear_spec.parts]
         for part, (module, _) in enumerate(linear_spec.parts):
-            if module in adapter.factors:
-                down, up = adapter.factors[module]
+            if module in factors:
+                down, up = factors[module]
                 bank.down[lora_index, part, : len(down)].copy_(down, non_blocking=True)
                 ups[part][:, : len(down)] = up.to(bank.up.device, non_blocking=True)
         bank.up[lora_index] = join_rows(ups, linear_spec.gated)

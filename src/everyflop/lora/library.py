@@ -10,20 +10,27 @@ from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError, RequestError
 from everyflop.lora.adapter import Adapter, read_adapter
 from everyflop.models.spec import ModelSpec
+from everyflop.models.vision.spec import VisionSpec
 
 
 class AdapterLibrary:
     def __init__(
-        self, config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, place: Callable[[Adapter, int], None]
+        self,
+        config: EngineConfig,
+        spec: ModelSpec,
+        dtype: torch.dtype,
+        place: Callable[[Adapter, int], None],
+        vision: VisionSpec | None = None,
     ) -> None:
         self._config, self._spec, self._dtype, self._place = config, spec, dtype, place
+        self._vision = vision
         self._adapters: dict[str, Adapter] = {}
         self._holders: Counter[str] = Counter()
 
     def load(self, folder: Path) -> str:
         if not self._config.enable_lora:
             raise ModelError("Adapters need --enable-lora (enable_lora=True).")
-        adapter = read_adapter(folder, self._spec, self._config.max_lora_rank, self._dtype)
+        adapter = read_adapter(folder, self._spec, self._config.max_lora_rank, self._dtype, self._vision)
         self._adapters.setdefault(adapter.key, adapter)
         self.hold(adapter.key)
         return adapter.key

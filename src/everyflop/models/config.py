@@ -32,7 +32,9 @@ def read_config(folder: Path, config_format: str = "auto") -> Fields:
     if config_format != "auto" and not (folder / CONFIG_FILES[config_format]).is_file():
         raise ModelError(f"config_format is {config_format}, and {folder} has no {CONFIG_FILES[config_format]}.")
     if config_format != "mistral" and (path.is_file() or not params.is_file()):
-        return read_fields(path)
+        config = read_fields(path)
+        # InternVL's makers have their own word for it.
+        return config.with_defaults(text_config=config.get("llm_config")) if config.get("llm_config") else config
     beside = read_fields(path) if path.is_file() else Fields({})
     return config_from_params(read_fields(params), beside.with_values(**beside.nested("text_config").values))
 
@@ -63,11 +65,14 @@ def spec_from_config(config: Fields) -> ModelSpec:
 
 def _text_model(outer: Fields, kind: str) -> ModelSpec:
     """Older configs hold the text model's fields at the top, and newer ones under text_config."""
-    _, family, text_type = MULTIMODAL[kind]
+    _, family, text_type, others = MULTIMODAL[kind]
     config = outer
     if outer.get("text_config"):
         config = outer.nested("text_config")
-        config.choice("model_type", (family, text_type or family), family)
+        named = config.choice("model_type", tuple(dict.fromkeys((family, text_type or family, *others))), family)
+        family = named if named in others else family
+        if kind == "qwen3_vl_moe":
+            config = config.with_values(norm_topk_prob=True)
         if outer.get("tie_word_embeddings") is not None:
             config = config.with_values(tie_word_embeddings=outer.flag("tie_word_embeddings"))
     dtype = outer.get("dtype", outer.get("torch_dtype"))

@@ -44,12 +44,16 @@ class Decoder:
         Each of `taps` gets the residual as it enters the layer of that index.
         """
         self.embed(batches[0], residual)
+        if images := batches[0].images:
+            images.place(residual)
         layer_inputs = self.layer_inputs(residual, batches[0]) if self.layer_inputs else None
         for index, (layer, batch, cache) in enumerate(zip(self.layers, batches, caches, strict=True)):
             with named_range(f"layer {index}"):
                 for out in (out for tapped, out in taps if tapped == index):
                     copy_rows(out, residual)
                 layer.forward(residual, batch, cache, layer_inputs)
+                if images:
+                    images.add(residual, index)
         for out in (out for tapped, out in taps if tapped == len(self.layers)):
             copy_rows(out, residual)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from everyflop.core.activations import GELU_TANH, SWISH
+from everyflop.core.gates import GELU, SILU, UNGATED
 from everyflop.models.linears import LinearSpec
 
 
@@ -15,6 +17,13 @@ class EncoderNames(NamedTuple):
     up: str
     down: str
     mlp_norm: str
+    gate: str | None = None
+    # RMSNorms of queries and keys: over all heads together, or for each head, and then values get one with no weights.
+    qk_norms: tuple[str, ...] = ()
+    head_norms: tuple[str, ...] = ()
+    # What the output of attention, and that of the MLP, passes before it joins the residual: a norm, or a factor.
+    output_norms: tuple[str, ...] = ()
+    scales: tuple[str, ...] = ()
 
 
 BERT_NAMES = EncoderNames(
@@ -43,6 +52,14 @@ class EncoderSpec:
     # The whole name of the norm after the last layer.
     final_norm: str | None = None
     qkv_bias: bool = True
+    # Of the other linear layers.
+    biased: bool = True
+    # LayerNorm, or else RMSNorm.
+    centred: bool = True
+    # Scores are divided by the root of the head's size.
+    scaled: bool = True
+    # Each module clamps its input and its output.
+    clipped: bool = False
 
     @property
     def head_dim(self) -> int:
@@ -52,13 +69,17 @@ class EncoderSpec:
         """One layer's: q, k and v together, attention's output, and the MLP's two."""
         names, hidden = self.names, self.hidden_size
 
-        def linear(modules: tuple[str, ...], rows: int, columns: int, biased: bool = True) -> LinearSpec:
+        def linear(modules: tuple[str, ...], rows: int, columns: int, biased: bool = self.biased) -> LinearSpec:
             parts = tuple((f"{self.prefix}.{index}.{module}", rows // len(modules)) for module in modules)
             return LinearSpec(parts, columns, biased)
 
+        up = linear((names.up,), self.mlp_width, hidden)
+        if names.gate:
+            fused = UNGATED if self.clipped else {SWISH: SILU, GELU_TANH: GELU}.get(self.activation, UNGATED)
+            up = linear((names.gate, names.up), 2 * self.mlp_width, hidden)._replace(gated=fused)
         return (
             linear(names.qkv, 3 * hidden, hidden, self.qkv_bias),
             linear((names.output,), hidden, hidden),
-            linear((names.up,), self.mlp_width, hidden),
+            up,
             linear((names.down,), hidden, self.mlp_width),
         )

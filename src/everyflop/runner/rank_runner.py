@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from everyflop.core.image_steps import EncoderWork
 from everyflop.core.ranks import LEADER
 from everyflop.core.step import SamplingBatch, StepPlan, StepResult
 from everyflop.distributed.world import World
@@ -59,6 +60,7 @@ class RankRunner(ModelRunner):
 
     def follow(self) -> None:
         self.world.callable |= {"launch": self.launch, "sample": self.sample, "place_share": self.place_share}
+        self.world.callable["encode"] = self.encode
         self.world.follow()
 
     def _tensor(self, octets: np.ndarray) -> Tensor:
@@ -77,6 +79,10 @@ class LeadingRunner(RankRunner):
     def launch(self, plan: StepPlan, batch: SamplingBatch) -> PendingResult:
         with self._together("launch", plan, replace(batch, state_writes=None)):
             return super().launch(plan, batch)
+
+    def encode(self, work: list[EncoderWork]) -> None:
+        with self._together("encode", work):
+            super().encode(work)
 
     def sample(self) -> None:
         with self._together("sample"):

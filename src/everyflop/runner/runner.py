@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from everyflop.core.device_state import NO_HISTORY
+from everyflop.core.image_steps import EncoderWork
 from everyflop.core.step import Ints, SamplingBatch, ScoreRequest, StepPlan, StepResult, bucket_sizes
 from everyflop.hardware.transfer import upload
 from everyflop.kernels.sampling.commit import commit
@@ -19,6 +20,7 @@ from everyflop.kernels.sampling.request_state import RequestState
 from everyflop.lora.adapter import Adapter, place_adapter
 from everyflop.runner.buckets import Bucket, RowBucket, StepShape
 from everyflop.runner.drafting import Drafting, ShownStep
+from everyflop.runner.images import ImageRunner
 from everyflop.runner.inputs import StepInputs
 from everyflop.runner.paged_model import PagedModel
 from everyflop.runner.results import PendingResult, ResultBuffer
@@ -31,6 +33,7 @@ from everyflop.support.ranges import named_range
 GraphKey = tuple[str, int] | tuple[str, int, bool]
 # Each part of a step takes the plan, or None while its graph is captured.
 Part = Callable[[StepPlan | None], object]
+_FORWARD_PARTS = "forward", "decode"
 
 
 class ModelRunner:
@@ -38,6 +41,7 @@ class ModelRunner:
 
     # Whether the forward pass looks up the last step's tokens itself.
     _resolves_tokens = True
+    images: ImageRunner | None = None
 
     def __init__(self, model: PagedModel, sampler: Sampler | None, drafting: Drafting | None = None) -> None:
         self.model, self.sampler, self.drafting = model, sampler, drafting
@@ -93,6 +97,12 @@ class ModelRunner:
                 self._sample()
         return pending
 
+    @torch.inference_mode()
+    def encode(self, work: list[EncoderWork]) -> None:
+        assert self.images is not None
+        for each in work:
+            self.images.encode(each)
+
     def mask_buffer(self, count: int) -> np.ndarray:
         assert self.sampler is not None
         return self.sampler.mask_buffer(count)
@@ -111,6 +121,8 @@ class ModelRunner:
 
     def place_adapter(self, adapter: Adapter, lora_index: int) -> None:
         place_adapter(self.decoder, adapter, lora_index)
+        if self.images:
+            self.images.place_adapter(adapter, lora_index)
 
     def parts(self, bucket: Bucket, rows: RowBucket) -> dict[GraphKey, Part]:
         """What can run at this size, by the key of its graph. `rows` is the largest that is no larger."""
@@ -137,7 +149,8 @@ class ModelRunner:
 
     def _run(self, key: GraphKey, part: Part, plan: StepPlan) -> None:
         with named_range(key[0]):
-            if (graph := self.graphs.get(key)) is not None:
+            # No graph knows of images. The tail and the drafter have no need to.
+            if (graph := self.graphs.get(key)) is not None and (plan.images is None or key[0] not in _FORWARD_PARTS):
                 graph.replay()
             else:
                 part(plan)
@@ -160,7 +173,10 @@ class ModelRunner:
         if self._resolves_tokens:
             bucket.resolve(self.state)
         bucket.place()
-        return self.model.forward(bucket.batches(self.model.views, plan, adapted))
+        batches = bucket.batches(self.model.views, plan, adapted)
+        if self.images and plan and plan.images:
+            batches = self.images.show(self.decoder, batches, plan.images)
+        return self.model.forward(batches)
 
     def _decode(self, bucket: Bucket, rows: RowBucket, adapted: bool, plan: StepPlan | None) -> None:
         hidden = self._forward(bucket, adapted, plan)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from everyflop.core.image_steps import ImageTokens
 from everyflop.core.step import ScoreRequest
 from everyflop.kernels.attention.tiles import MAX_GRAPH_TOKENS
 from everyflop.kernels.runtime.launch import arrival_counters, compiling_ahead
@@ -16,6 +17,8 @@ from everyflop.runner.paged_model import PagedModel
 from everyflop.runner.runner import ModelRunner
 from everyflop.sampling.logprobs import SCORE_ROWS
 from everyflop.support.progress import progress_bar, track
+
+_NO_IMAGE_TOKENS = ImageTokens(*(np.zeros(shape, np.int32) for shape in (0, 0, (0, 2), 0)))
 
 
 @torch.inference_mode()
@@ -47,8 +50,13 @@ def launch_everything(runner: ModelRunner) -> None:
                 # A decode is a forward pass and a tail.
                 if key[0] != "decode":
                     part(None)
+            if runner.images and runner.images.limits.bidirectional:
+                batches = bucket.batches(runner.model.views, None, runner.paths[0])
+                runner.model.forward(runner.images.show(runner.model.decoder, batches, _NO_IMAGE_TOKENS))
             if runner.decoder.has_head and rows.size < bucket.size <= SCORE_ROWS:
                 runner.decoder.logits(runner.model.hidden[: bucket.size])
+    if runner.images:
+        runner.images.warm_up(runner.capacity.adapters > 0)
     runner.model.hidden.zero_()
 
 

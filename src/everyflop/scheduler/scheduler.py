@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from everyflop.core.errors import RequestError
+from everyflop.core.image_steps import EncoderWork
 from everyflop.core.limits import Limits
 from everyflop.core.request import Request
 from everyflop.core.request_table import NO_INDEX, RequestTable, Sequence
@@ -18,6 +19,7 @@ from everyflop.kv_cache.connectors.connector import KVConnector
 from everyflop.kv_cache.manager import KVCacheManager
 from everyflop.lora.indices import LoraIndices
 from everyflop.scheduler.forecast import Forecast
+from everyflop.scheduler.images import ImageScheduler
 from everyflop.scheduler.planning import lay_out_step
 from everyflop.scheduler.queue import WaitingQueue
 
@@ -33,6 +35,9 @@ class Scheduler:
         self.table = RequestTable(limits.sequences, limits.max_length, limits.page_size, limits.groups.count)
         self.cache = KVCacheManager(self.table, limits, connector)
         self.adapters = LoraIndices(limits.adapters)
+        self.images = limits.images and ImageScheduler(limits.images, limits.step_tokens, self.table, self.adapters)
+        # What the vision tower must do before the last plan. There may be some even where there was no plan.
+        self.encoder_work: list[EncoderWork] = []
         self.sequences: dict[int, Sequence] = {}
         self.waiting = WaitingQueue(limits.by_priority)
         # Those that the last plan gave a request index.
@@ -53,6 +58,10 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if request.id in self.sequences:
             raise RequestError(f"Request {request.id} is already in the engine.")
+        if request.images:
+            if self.images is None:
+                raise RequestError("This model takes no images, or runs without its vision tower.", "prompt")
+            self.images.add(request)
         sequence = self.sequences[request.id] = Sequence(request)
         self.waiting.add(sequence)
 
@@ -63,6 +72,8 @@ class Scheduler:
             self.cache.stop_waiting(request_id)
         elif sequence.request_index != NO_INDEX:
             self._stop_running(sequence)
+        if sequence.request.images and self.images:
+            self.images.remove(sequence)
         if (request_index := sequence.request_index) != NO_INDEX:
             table = self.table
             length = table.lengths.item(request_index)
@@ -72,29 +83,34 @@ class Scheduler:
 
     def schedule(self, draft_counts: DraftCounts | None = None) -> StepPlan | None:
         """Plan a step, and count its tokens as computed. One step at most may be unread."""
-        preemptions, self.seated = self.preemptions, []
-        request_indices, counts = self._continue_running()
+        preemptions, self.seated, self.encoder_work = self.preemptions, [], []
+        images = self.images if self.images and self.images.layouts else None
+        request_indices, counts = self._continue_running(images)
         self.cache.plan_running(request_indices, counts)
         # A sequence preempted just now may have a token in flight, and must not return before it is read.
         if self.waiting and self.preemptions == preemptions:
-            request_indices, counts = self._admit(request_indices, counts)
+            request_indices, counts = self._admit(request_indices, counts, images)
         plan = None
         if len(request_indices):
             if draft_counts is not None:
                 counts = self._with_drafts(request_indices, counts, draft_counts)
             plan = lay_out_step(self.table, self.cache, request_indices, counts, self.limits)
             plan.lora_indices = self.table.lora_indices[request_indices] if self.adapters.in_use else None
+        if images:
+            self.encoder_work = images.end_step(plan)
         self.cache.end_step(idle=plan is None and not self._planned_last)
         self._planned_last = plan is not None
         return plan
 
     def audit(self) -> None:
         self.cache.audit(self.running)
+        if self.images:
+            self.images.cache.audit()
         seated = {sequence.request_index for sequence in self.sequences.values()} - {NO_INDEX}
         if seated != self.table.sequences.keys() or len(self.running) + len(self.waiting) != len(self.sequences):
             raise RuntimeError("Request indices and requests do not match.")
 
-    def _continue_running(self) -> tuple[Ints, Ints]:
+    def _continue_running(self, images: ImageScheduler | None) -> tuple[Ints, Ints]:
         table, limits, pages = self.table, self.limits, self.cache.pages
         if limits.rope_switch is not None:
             self._restart_past_rope_switch(limits.rope_switch)
@@ -111,6 +127,8 @@ class Scheduler:
             allowed = np.clip(limits.step_tokens - (counts.cumsum(dtype=np.int32) - counts), 0, counts)
             # Only the device knows where a run of accepted drafts ends, so it cannot be cut.
             counts = allowed * ((allowed == counts) | (pending <= 1))
+        if images:
+            images.fit_running(running, counts)
         extra = pages.shortfall(running, counts)
         if np.count_nonzero(extra):
             while extra.sum() > pages.pool.available:
@@ -161,10 +179,10 @@ class Scheduler:
         self.waiting.add(sequence, at_front=True)
         self.preemptions += 1
 
-    def _admit(self, request_indices: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    def _admit(self, request_indices: Ints, counts: Ints, images: ImageScheduler | None) -> tuple[Ints, Ints]:
         """Add waiting sequences to the step in order, while budget, request indices and pages last."""
         table, cache, running = self.table, self.cache, self.running
-        budget, reserved = self.limits.step_tokens - int(counts.sum()), None
+        budget, reserved = images.spare if images else self.limits.step_tokens - int(counts.sum()), None
         admitted: list[tuple[int, int]] = []
         # Those that wait for a connector. Each keeps its place in the queue, an index, and the pages that it will need.
         passed: list[Sequence] = []
@@ -194,10 +212,15 @@ class Scheduler:
 
             cached = prefix.end * self.limits.page_size
             count = min(length - cached, budget)
+            left = budget - count
+            if images and request.images:
+                if (count := images.fit(request, cached, count, budget)) == 0:
+                    break
+                left = images.spare
             self._start(sequence, length, cached)
             cache.attach(sequence, prefix, length, count)
             admitted.append((sequence.request_index, count))
-            budget -= count
+            budget = left
         for sequence in reversed(passed):
             self.waiting.add(sequence, at_front=True)
         if not admitted:
@@ -225,6 +248,8 @@ class Scheduler:
         if sequence.request_index == NO_INDEX:
             self.table.occupy(sequence)
             self.seated.append(sequence)
+            if sequence.request.images and self.images:
+                self.images.seat(sequence)
             sequence.cached_tokens = cached_tokens
             sequence.queue_seconds = time.monotonic() - sequence.arrived_at
             self.prefix_query_tokens += len(sequence.request.prompt_token_ids)

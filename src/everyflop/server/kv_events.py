@@ -125,6 +125,7 @@ class KVEventPublisher:
             "lora_id": None,
             "medium": "GPU",
             "lora_name": name,
+            **({"extra_keys": [own or None for own in event.images]} if event.images else {}),
         }
 
     def _send(self, events: list[msgspec.Raw]) -> None:

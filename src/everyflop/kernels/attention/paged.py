@@ -40,6 +40,8 @@ class AttentionPlan:
     repeatable: bool = False
     # Zeros, one for each short tile and group of heads. The default is shared by all plans, so it serves one stream.
     counters: Tensor | None = None
+    # For each token, how many later ones it sees as well. They are in the same step.
+    ahead: Tensor | None = None
     # The reference's indices for each window and layout, made by the first layer that needs them.
     gathers: dict[Hashable, list[Gather]] = field(default_factory=dict)
     # Likewise for the long chunks that Hopper's own kernel takes.
@@ -80,7 +82,7 @@ def paged_attention_reference(
 ) -> Tensor:
     key = window, cache.keys.shape, cache.keys.stride()
     if key not in plan.gathers:
-        plan.gathers[key] = plan_gathers(plan.sequences, plan.page_table, cache, window)
+        plan.gathers[key] = plan_gathers(plan.sequences, plan.page_table, cache, window, plan.ahead)
     return attend_gathered(queries, cache, plan.gathers[key], scale, sinks)
 
 
@@ -90,6 +92,7 @@ def _attend(
     query: tl.tensor,
     query_tail: tl.tensor,
     positions: tl.tensor,
+    newest: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     pages: tl.tensor,
@@ -137,7 +140,7 @@ def _attend(
             scores = tl.dot(query_tail, tail.to(query.dtype).T, scores, input_precision="ieee")
         if MASKED:
             distance = positions[:, None] - indices[None, :]
-            visible = distance >= 0
+            visible = newest[:, None] - indices[None, :] >= 0
             if WINDOW:
                 visible &= distance < WINDOW
             scores = tl.where(visible, scores, _NOTHING)
@@ -197,6 +200,7 @@ def _paged_attention_kernel(
     log_totals: tl.tensor,
     counters: tl.tensor,
     sinks: tl.tensor,
+    ahead: tl.tensor,
     scale: float,
     value_scale: float,
     KV_HEADS: tl.constexpr,
@@ -236,6 +240,10 @@ def _paged_attention_kernel(
 
     begin = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
     start, end = begin // KEYS * KEYS, first_position + count
+    newest = positions
+    if ahead is not None:
+        newest = positions + tl.load(ahead + first_token + tl.minimum(rows // GROUP, count - 1))
+        end = tl.max(newest, 0) + 1
     if partials is not None:
         share = tl.cdiv(tl.cdiv(end - start, KEYS), splits) * KEYS
         start += split * share
@@ -265,7 +273,7 @@ def _paged_attention_kernel(
         tails = queries + (heads[:, None] + 1) * HEAD_DIM + tail_dims
         query_tail = tl.load(tails, mask=live & (tail_dims < TAIL), other=0.0).to(query.dtype)
     state = tl.zeros((ROWS, DIMS), tl.float32), tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
-    inputs = query, query_tail, positions, keys, values, pages
+    inputs = query, query_tail, positions, newest, keys, values, pages
     if LONG and not WINDOW:
         # Every row sees the blocks before the tile's first position, so they need no mask.
         start = (first_position + 1) // KEYS * KEYS
@@ -319,7 +327,7 @@ def paged_attention(
     out = queries.new_empty(tokens, heads, head_dim)
 
     long_tiles = plan.long_tiles
-    if suits_prompts(chip, queries, cache) and len(long_tiles):
+    if suits_prompts(chip, queries, cache) and len(long_tiles) and plan.ahead is None:
         if (key := (window, heads, kv_heads, head_dim)) not in plan.prompts:
             plan.prompts[key] = plan_prompts(plan.sequences, queries, kv_heads, window)
         if prompts := plan.prompts[key]:
@@ -333,7 +341,7 @@ def paged_attention(
                 _paged_attention_kernel,
                 (len(table) * groups,),
                 *(queries, cache.keys, cache.values, out, plan.page_table, plan.page_table.stride(0), table, *buffers),
-                *(sinks, scale * cache.key_scale * math.log2(math.e), cache.value_scale),
+                *(sinks, plan.ahead, scale * cache.key_scale * math.log2(math.e), cache.value_scale),
                 *(groups, groups // kv_heads, planner.group, head_dim, tail, page_size, cache.keys.stride(0)),
                 *(window or 0, tile.rows, tile.keys, dims, tail_dims),
                 LONG=table is long_tiles,

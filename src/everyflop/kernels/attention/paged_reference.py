@@ -23,7 +23,9 @@ class Gather(NamedTuple):
     mask: Tensor
 
 
-def plan_gathers(sequences: Sequences, page_table: Tensor, cache: KVCache, window: int | None) -> list[Gather]:
+def plan_gathers(
+    sequences: Sequences, page_table: Tensor, cache: KVCache, window: int | None, ahead: Tensor | None = None
+) -> list[Gather]:
     """Sequences go together if they have as many queries and about as many keys, so that padding stays small."""
     (_, kv_heads, page_size, _), device = cache.keys.shape, page_table.device
     row_step = _row_step(cache.keys)
@@ -46,7 +48,8 @@ def plan_gathers(sequences: Sequences, page_table: Tensor, cache: KVCache, windo
         first_rows = page_table[row, stored // page_size].long() * page_rows + stored % page_size * token_rows
         cache_rows = first_rows[:, None] + torch.arange(kv_heads, device=device)[:, None] * head_rows
         distance = (first + queries)[:, :, None] - (begin + keys)[:, None]
-        hidden = (distance < 0) | (distance >= window) if window else distance < 0
+        hidden = distance < (0 if ahead is None else -ahead[first_token + queries][:, :, None])
+        hidden = hidden | (distance >= window) if window else hidden
         mask = torch.where(hidden[:, None], -torch.inf, 0.0)
         gathers.append(Gather(first_token + queries, cache_rows, mask))
     return gathers

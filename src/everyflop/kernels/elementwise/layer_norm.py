@@ -11,15 +11,20 @@ from everyflop.kernels.runtime.launch import await_inputs, kernel_chip, launch
 
 
 class LayerNorm(NamedTuple):
+    """One that is not `centred` is an RMSNorm."""
+
     weight: Tensor
     bias: Tensor | None
     eps: float
+    centred: bool = True
 
 
 def layer_norm_reference(x: Tensor, norm: LayerNorm, update: Tensor | None = None, keep_sum: bool = False) -> Tensor:
     total = x.float() if update is None else x.float() + update
     if keep_sum:
         x.copy_(total)
+    if not norm.centred:
+        return torch.nn.functional.rms_norm(total, x.shape[-1:], norm.weight.float(), norm.eps).to(x.dtype)
     bias = None if norm.bias is None else norm.bias.float()
     return torch.nn.functional.layer_norm(total, x.shape[-1:], norm.weight.float(), bias, norm.eps).to(x.dtype)
 
@@ -32,6 +37,7 @@ def _layer_norm_kernel(
     weight: tl.tensor,
     bias: tl.tensor,
     eps: float,
+    CENTRED: tl.constexpr,
     KEEP_SUM: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -45,8 +51,9 @@ def _layer_norm_kernel(
         values += tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)
         if KEEP_SUM:
             tl.store(x + offsets, values, mask=inside)
-    centred = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
-    result = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
+    if CENTRED:
+        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+    result = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
     result *= tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
     if bias is not None:
         result += tl.load(bias + columns, mask=inside, other=0.0).to(tl.float32)

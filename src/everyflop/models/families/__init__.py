@@ -19,11 +19,15 @@ class Family(NamedTuple):
 
 
 class Multimodal(NamedTuple):
-    """`family` is the key of the text model's family, and `text_type` what text_config may call it besides."""
+    """`family` is the key of the text model's family, and `text_type` what text_config may call it besides.
+
+    Some sizes of the model have a text model of one of the `other_families`.
+    """
 
     architecture: str
     family: str
     text_type: str = ""
+    other_families: tuple[str, ...] = ()
 
 
 FAMILIES = {
@@ -46,13 +50,19 @@ FAMILIES = {
     "gemma4_text": Family("Gemma4ForCausalLM", gemma.gemma4, "Gemma 4", "dense or experts, windows, shared cache"),
 }
 
+_INTERNVL_FAMILIES = "qwen3", "qwen3_moe", "llama", "gpt_oss"
 MULTIMODAL = {
     "mistral3": Multimodal("Mistral3ForConditionalGeneration", "mistral"),
     "qwen2_vl": Multimodal("Qwen2VLForConditionalGeneration", "qwen2", "qwen2_vl_text"),
     "qwen2_5_vl": Multimodal("Qwen2_5_VLForConditionalGeneration", "qwen2", "qwen2_5_vl_text"),
     "qwen3_vl": Multimodal("Qwen3VLForConditionalGeneration", "qwen3", "qwen3_vl_text"),
+    "qwen3_vl_moe": Multimodal("Qwen3VLMoeForConditionalGeneration", "qwen3_moe", "qwen3_vl_moe_text"),
     "qwen3_5": Multimodal("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": Multimodal("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
     "gemma3": Multimodal("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": Multimodal("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "internvl": Multimodal("InternVLForConditionalGeneration", "qwen2", other_families=_INTERNVL_FAMILIES),
+    "internvl_chat": Multimodal("InternVLChatModel", "qwen2", other_families=_INTERNVL_FAMILIES),
+    "idefics3": Multimodal("Idefics3ForConditionalGeneration", "llama"),
+    "smolvlm": Multimodal("SmolVLMForConditionalGeneration", "llama"),
 }

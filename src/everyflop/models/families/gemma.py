@@ -49,7 +49,7 @@ def gemma3(config: Fields) -> ModelSpec:
 
 def gemma4(config: Fields) -> ModelSpec:
     config = config.with_defaults(**_DEFAULTS, vocab_size=262_144, num_hidden_layers=30, rope_parameters=_GEMMA_4_ROPES)
-    # Only image tokens look ahead under "vision", and there are none here.
+    # Only image tokens look ahead under "vision".
     config.choice("use_bidirectional_attention", ("vision",), "vision")
     # As in transformers, the last layer never has a window.
     windowed = [*read_layer_types(config, all_but_every(6, layer_count(config)))[:-1], False]

@@ -2,11 +2,12 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from everyflop.kernels.elementwise.layer_norm import LayerNorm
-from everyflop.layers.encoder import Encoder, EncoderLayer, PlainMlp, SelfAttention
-from everyflop.layers.linear import Linear
+from everyflop.kernels.elementwise.norm import Norm
+from everyflop.layers.encoder import Encoder, EncoderLayer, GatedEncoderMlp, PlainMlp, Projection, SelfAttention
 from everyflop.models.encoder_spec import EncoderSpec
 from everyflop.models.linears import LinearSpec
 
@@ -14,7 +15,7 @@ from everyflop.models.linears import LinearSpec
 class Modules(Protocol):
     """What an encoder needs of a `ModuleLoader`."""
 
-    def linear(self, linear_spec: LinearSpec) -> Linear: ...
+    def linear(self, linear_spec: LinearSpec) -> Projection: ...
 
     def tensor(self, name: str, *shape: int) -> Tensor: ...
 
@@ -24,16 +25,33 @@ def load_layer_norm(modules: Modules, name: str, width: int, eps: float) -> Laye
 
 
 def load_encoder(modules: Modules, spec: EncoderSpec) -> Encoder:
+    names, hidden = spec.names, spec.hidden_size
+
     def norm(name: str) -> LayerNorm:
-        return load_layer_norm(modules, name, spec.hidden_size, spec.norm_eps)
+        if spec.centred:
+            return load_layer_norm(modules, name, hidden, spec.norm_eps)
+        return LayerNorm(modules.tensor(f"{name}.weight", hidden), None, spec.norm_eps, centred=False)
+
+    def attention(name: str, qkv: Projection, output: Projection) -> SelfAttention:
+        qk_norms = tuple(Norm(modules.tensor(f"{name}.{own}.weight", hidden), spec.norm_eps) for own in names.qk_norms)
+        weights = [modules.tensor(f"{name}.{own}.weight", spec.head_dim) for own in names.head_norms]
+        head_norms = Norm(torch.stack([*weights, torch.ones_like(weights[0])]), spec.norm_eps) if weights else None
+        scale = spec.head_dim**-0.5 if spec.scaled else 1.0
+        return SelfAttention(qkv, output, spec.head_dim, scale, qk_norms, head_norms)
 
     def layer(index: int) -> EncoderLayer:
-        qkv, output, up, down = map(modules.linear, spec.linears(index))
+        name, linear_specs = f"{spec.prefix}.{index}", spec.linears(index)
+        qkv, output, up, down = map(modules.linear, linear_specs)
+        unfused = None if linear_specs[2].gated else spec.activation
         return EncoderLayer(
-            norm(f"{spec.prefix}.{index}.{spec.names.attention_norm}"),
-            SelfAttention(qkv, output, spec.head_dim, spec.head_dim**-0.5),
-            norm(f"{spec.prefix}.{index}.{spec.names.mlp_norm}"),
-            PlainMlp(up, down, spec.activation),
+            norm(f"{name}.{names.attention_norm}"),
+            attention(name, qkv, output),
+            norm(f"{name}.{names.mlp_norm}"),
+            GatedEncoderMlp(up, down, unfused) if names.gate else PlainMlp(up, down, spec.activation),
+            (
+                *(norm(f"{name}.{own}") for own in names.output_norms),
+                *(modules.tensor(f"{name}.{own}", hidden) for own in names.scales),
+            ),
         )
 
     layers = tuple(map(layer, range(spec.layer_count)))

@@ -25,6 +25,14 @@ class StackedCheckpoint(Checkpoint):
         self._inner, self._parent, self._spec = inner, parent, spec
         # What each name that was handed out is a part of.
         self.sources: dict[str, str] = {}
+        # Qwen3-VL's are published with each matrix and its scales transposed.
+        shapes = [
+            inner.view(name).shape for stack in ("gate_up", "down") if (name := f"{parent}.{stack}_proj") in inner
+        ]
+        width = spec.whole_width or spec.width
+        self._transposed = (
+            spec.naming == "qwen" and len(shapes) == 2 and shapes[0][2:] + shapes[1][1:2] == (2 * width, width)
+        )
 
     def __contains__(self, name: str) -> bool:
         return self._source(name) in self._inner
@@ -38,7 +46,7 @@ class StackedCheckpoint(Checkpoint):
             raise ModelError(f"{source} has shape {list(stack.shape)}, and config.json implies {spec.count} experts.")
         self.sources[name] = source
         part, interleaved = stack[int(member[1])], spec.naming == "gpt_oss"
-        if interleaved and member[3] == ".weight" and part.ndim == 2:
+        if (self._transposed or (interleaved and member[3] == ".weight")) and part.ndim == 2:
             part = part.T
         if member[2] not in _HALVES or part.ndim == 0 or len(part) == 1:
             return part

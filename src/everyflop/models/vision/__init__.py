@@ -1,0 +1,1 @@
+"""Vision towers: a spec for each family, and the one tower that runs them."""
