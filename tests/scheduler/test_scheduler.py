@@ -35,7 +35,7 @@ class Mirror:
     def __init__(self, page_size):
         self.page_size, self.keys, self.contents = page_size, set(), {}
 
-    def stored(self, keys, parent_key, token_ids, request):
+    def stored(self, keys, parent_key, token_ids, request, first):
         assert not self.keys & set(keys) and len(token_ids) == len(keys) * self.page_size
         self.keys.update(keys)
         context = self.contents[parent_key] if parent_key else (request.adapter,)

@@ -71,7 +71,7 @@ class ScriptedEngine:
         if keys[hits:]:
             self.cached.update(keys)
             parent = keys[hits - 1] if hits else None
-            self.listener.stored(keys[hits:], parent, prompt[16 * hits : 16 * len(keys)], request)
+            self.listener.stored(keys[hits:], parent, prompt[16 * hits : 16 * len(keys)], request, 16 * hits)
         return 16 * hits
 
     @property

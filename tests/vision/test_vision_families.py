@@ -59,8 +59,7 @@ def test_answers_match_transformers_in_chunks_and_from_the_caches(name, tiny_mod
     # The last has the very tokens of the first, and other pixels.
     again, other = ask(llm, model, [model.prompt(A, after="and say what it shows me now"), model.prompt(C)])
     assert llm.engine.stats().encoded_images == 3
-    assert again.num_cached_tokens >= 16
-    assert other.num_cached_tokens == 0
+    assert other.num_cached_tokens <= other.prompt_token_ids.index(model.token) < again.num_cached_tokens
 
 
 @pytest.mark.parametrize("name", each(["qwen3_vl", "qwen3_5", "gemma3"], ["qwen3_vl"]))

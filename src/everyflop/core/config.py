@@ -49,7 +49,7 @@ _CHOICES = {
 }
 _COUNTS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override", "max_loras"),
-    *("tensor_parallel_size", "pipeline_parallel_size"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "encoder_cache_tokens"),
 )
 
 
@@ -80,6 +80,7 @@ class EngineConfig:
     deterministic: bool = False
     speculative_config: dict[str, Any] | None = None
     language_model_only: bool = False
+    encoder_cache_tokens: int | None = None
     limit_mm_per_prompt: dict[str, Any] | None = None
     enable_lora: bool = False
     max_loras: int = 8

@@ -23,7 +23,7 @@ class CacheListener(Protocol):
     def stored(
         self, keys: list[bytes], parent_key: bytes | None, token_ids: list[int], request: Request, first: int
     ) -> None:
-        """Consecutive pages from the position `first` on, none of them known before. A sequence's first page has no parent."""
+        """Consecutive pages from the position `first` on, none known before. A sequence's first has no parent."""
 
     def removed(self, keys: list[bytes]) -> None: ...
 

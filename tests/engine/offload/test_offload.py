@@ -215,7 +215,7 @@ def test_samples_of_one_prompt_share_one_restore_which_listeners_hear_of(tiny):
     class Listener:
         cleared = known.clear
 
-        def stored(self, keys, parent_key, token_ids, request):
+        def stored(self, keys, parent_key, token_ids, request, first):
             known.update((key, token_ids[16 * n : 16 * n + 16]) for n, key in enumerate(keys))
 
         def removed(self, keys):
