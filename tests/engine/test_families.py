@@ -152,7 +152,7 @@ TOWERS = {
 }
 
 
-@pytest.mark.parametrize("kind", MULTIMODAL)
+@pytest.mark.parametrize("kind", TOWERS)
 def test_multimodal_checkpoint_runs_its_text_model_and_an_adapter_of_all_its_linear_layers(kind, tmp_path):
     text = tiny_settings(MULTIMODAL[kind].family)
     if kind.endswith("_vl"):
@@ -172,7 +172,7 @@ def test_multimodal_checkpoint_runs_its_text_model_and_an_adapter_of_all_its_lin
     assert errors(run(llm, [random_ids(40)], exactly(4, logprobs=TOP), lora_request=request), adapted).max() < 1e-3
 
 
-REFUSED = {"Genz-70b-GPTQ": "bits is 3", "Qwen3-VL-30B-A3B-Instruct": "Qwen3VLMoeForConditionalGeneration"}
+REFUSED = {"Genz-70b-GPTQ": "bits is 3"}
 
 
 def test_published_configs_give_the_parameters_that_transformers_counts_or_a_refusal(data_dir, tmp_path):
@@ -228,6 +228,7 @@ def test_no_value_of_any_field_gives_a_traceback(family):
 def test_models_command_lists_names_that_transformers_knows():
     rows = json.loads(CliRunner().invoke(app, ["--json"]).output)
     names = {name for row in rows for name in (row["model_type"], *row["multimodal_types"])}
-    assert {"gpt_oss", "gemma3", "qwen3_5"} < names <= set(transformers.CONFIG_MAPPING)
-    assert all(hasattr(transformers, entry.architecture) for entry in (*FAMILIES.values(), *MULTIMODAL.values()))
+    assert {"gpt_oss", "gemma3", "qwen3_5"} < names <= {*transformers.CONFIG_MAPPING, "internvl_chat"}
+    architectures = {entry.architecture for entry in (*FAMILIES.values(), *MULTIMODAL.values())}
+    assert {name for name in architectures if not hasattr(transformers, name)} == {"InternVLChatModel"}
     assert "latent attention" in CliRunner().invoke(app, []).output

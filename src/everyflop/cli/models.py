@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from everyflop.models.families import FAMILIES, MULTIMODAL
+from everyflop.models.vision.families import TOWERS
 
 app = typer.Typer(add_completion=False)
 
 SHARED_FEATURES = (
     "Every family has CUDA graphs, the prefix cache, speculation, LoRA, quantised weights and an FP8 cache.\n"
-    "Of a multimodal checkpoint, only the text model is loaded."
+    f"These take images: {', '.join(sorted(TOWERS))}."
 )
 
 
@@ -23,7 +24,9 @@ def models(as_json: Annotated[bool, typer.Option("--json", help="Print a JSON li
             "model_type": name,
             "models": family.models,
             "layers": family.layers,
-            "multimodal_types": [outer for outer, wrapper in MULTIMODAL.items() if wrapper.family == name],
+            "multimodal_types": [
+                outer for outer, wrapper in MULTIMODAL.items() if name in (wrapper.family, *wrapper.other_families)
+            ],
             "checked_with": "real weights" if family.real_weights else "random weights",
         }
         for name, family in FAMILIES.items()
