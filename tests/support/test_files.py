@@ -22,6 +22,7 @@ SAMPLES = [
     ("cp1251", "Привет, как дела?\nЧто такое видеокарта?\n"),
     ("gbk", "你好，请介绍一下你自己。\n"),
     ("shift_jis", "こんにちは、元気ですか。\n"),
+    ("cp1253", "Γιατί είναι μπλε ο ουρανός;\n"),
     ("cp949", "안녕하세요 반갑습니다\n"),
 ]
 
@@ -31,6 +32,26 @@ SAMPLES = [
 def test_text_reads_the_same_in_any_encoding(tmp_path, encoding, text, pack):
     (path := tmp_path / "a.txt").write_bytes(pack(text.replace("\n", "\r\n").encode(encoding)))
     assert read_text(path) == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "Perché il cielo è blu?\n"),
+        ("cp1252", "Què és això?\n"),
+        ("cp1250", "Dlaczego niebo jest błękitne? Proszę o krótką odpowiedź.\n"),
+        ("cp1250", "Proč je obloha modrá? Odpovězte stručně.\n"),
+        ("cp1257", "Kodėl dangus yra mėlynas?\n"),
+        ("shift_jis", "name,age\nハワイ,65\nケンタッキー,81\n"),
+    ],
+)
+def test_text_that_the_detector_is_unsure_of_is_never_misread(tmp_path, encoding, text):
+    (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    try:
+        outcome = read_text(path)
+    except InputError as error:
+        outcome = str(error)
+    assert outcome == text or outcome.startswith(f"{path}: its encoding is ambiguous (")
 
 
 @pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n" + bytes(range(256)), b"\x00\x01\x02\x03" * 9])

@@ -9,7 +9,7 @@ import numpy as np
 
 from everyflop.core.errors import RequestError
 from everyflop.server.settings import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
-from everyflop.support.files import decode_text
+from everyflop.support.files import AmbiguousEncodingError, decode_text
 
 Body = TypeVar("Body")
 
@@ -26,7 +26,7 @@ def decode_body(data: bytes, body_type: type[Body]) -> Body:
         return msgspec.json.decode(data, type=body_type)
     except msgspec.ValidationError as error:
         raise _named(str(error)) from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, AmbiguousEncodingError) as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from error
 
 

@@ -18,12 +18,20 @@ import chardet
 from everyflop.core.errors import InputError
 
 MAX_TEXT_BYTES = 1 << 30
-# Windows-1250, -1253 and -1257 stay out: beside them, short Western text is misread (Peña as Peńa).
 ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1251", "cp1252", "cp1254", "cp1255", "cp1256", "cp874", "koi8-r"),
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "koi8-r"),
     *("gb18030", "big5hkscs", "cp932", "euc_jp", "cp949"),
 )
+# These are only refused. Were they read, short Western text would be misread: Peña as Peńa.
+_NOT_READ = ("cp1250", "cp1257")
+# Shares of the detector's confidence. Below the floor it has seen nothing that it knows.
+_CLEAR_LEAD, _NEAR_TIE, _CONFIDENCE_FLOOR = 0.85, 0.6, 0.002
+_WORD = re.compile(r"[^ \t\r\n,;]{1,30}")
+
+
+class AmbiguousEncodingError(InputError):
+    """The message is worded to follow a file's name."""
 
 
 @contextmanager
@@ -59,10 +67,27 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def decode_text(data: bytes) -> str:
-    """Decode any of ENCODINGS, and end every line with a plain newline."""
-    found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=ENCODINGS, compat_names=False)
-    text = data.decode(found["encoding"] or "utf-8")
+    """Decode any of ENCODINGS, and end every line with a plain newline. Raises `AmbiguousEncodingError`."""
+    ranking = chardet.detect_all(
+        data, True, max_bytes=len(data) or 1, include_encodings=(*ENCODINGS, *_NOT_READ), compat_names=False
+    )
+    confidence = {found["encoding"] or "utf-8": found["confidence"] for found in ranking}
+    best = next((name for name in confidence if name not in _NOT_READ), "utf-8")
+    text = data.decode(best)
+    _refuse_a_tie(data, text, best, confidence)
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def _refuse_a_tie(data: bytes, text: str, best: str, confidence: dict[str, float]) -> None:
+    """Western text has so few telling bytes that it seldom leads by much, so only a clear loss refuses it."""
+    lead = confidence.get(best, 0.0)
+    enough = lead / _CLEAR_LEAD if best == "cp1252" else lead * _NEAR_TIE - _CONFIDENCE_FLOOR
+    for rival, score in confidence.items():
+        if rival != best and score > enough and (other := data.decode(rival, "replace")) != text:
+            pairs = zip(_WORD.finditer(other), _WORD.finditer(text), strict=False)
+            theirs, ours = next(((a[0], b[0]) for a, b in pairs if a[0] != b[0]), (other[-20:], text[-20:]))
+            readings = f"{theirs!r} in {rival} is {ours!r} in {best}"
+            raise AmbiguousEncodingError(f"its encoding is ambiguous ({readings}); save it as UTF-8")
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
@@ -81,6 +106,8 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
         text = decode_text(bytes(data))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not text: byte {error.start:,} is not valid. Save it as UTF-8.") from error
+    except AmbiguousEncodingError as error:
+        raise InputError(f"{path}: {error}.") from error
     if "\0" in text:
         raise InputError(f"{path} is not text: it holds NUL bytes.")
     return text

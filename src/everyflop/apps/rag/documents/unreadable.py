@@ -5,7 +5,7 @@ import re
 import zipfile
 
 from everyflop.core.errors import InputError
-from everyflop.support.files import decode_text
+from everyflop.support.files import AmbiguousEncodingError, decode_text
 
 _OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0"
 # Byte order marks inside joined files, and the colour codes in a saved log.
@@ -21,6 +21,8 @@ def checked_text(data: bytes) -> str:
         text = decode_text(data)
     except UnicodeDecodeError as error:
         raise UnreadableError(f"not text: byte {error.start:,} is not valid; save it as UTF-8") from error
+    except AmbiguousEncodingError as error:
+        raise UnreadableError(str(error)) from error
     if "\0" in text:
         raise UnreadableError("not text: it holds NUL bytes")
     return _INVISIBLE.sub("", text)
