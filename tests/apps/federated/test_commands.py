@@ -110,3 +110,14 @@ def test_predict_writes_what_gives_the_reported_scores(federate, tmp_path, no_pl
         assert list(report["metrics"]["recall"].values()) == pytest.approx(recall, abs=1e-3)
         area = metrics.roc_auc_score([cell == "well" for cell in truth], [float(row["p(well)"]) for row in answers])
         assert report["metrics"]["auc"] == pytest.approx(area, abs=2e-3)
+
+
+@pytest.mark.slow
+def test_leakage_draws_images_only_if_they_are_public(tmp_path, monkeypatch):
+    write_blobs(tmp_path / "blobs")
+    monkeypatch.chdir(tmp_path)
+    shown = []
+    monkeypatch.setattr("matplotlib.axes.Axes.imshow", lambda _, image, **style: shown.append(image))
+    command = "leakage --data blobs --images 1 --steps 1 --no-accuracy --out ."
+    assert invoke(command).exit_code == 0 and (tmp_path / "leakage.png").exists() and not shown
+    assert invoke(f"{command} --public-data").exit_code == 0 and shown

@@ -191,6 +191,9 @@ def leakage(
     steps: Annotated[int, typer.Option(min=1, help="Steps of each search.")] = 100,
     after_rounds: Annotated[int, typer.Option(min=0, help="Train this long before the update is taken.")] = 0,
     accuracy: Annotated[bool, typer.Option(help="Also train under each defence.")] = True,
+    public_data: Annotated[
+        bool, typer.Option("--public-data", help="The images may be shown: draw them, and not only their scores.")
+    ] = False,
     seeds: Seeds = 1,
     out: Annotated[Path, typer.Option(help="The folder for results.")] = Path("federated-runs/leakage"),
     json_path: Json = None,

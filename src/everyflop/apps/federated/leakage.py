@@ -13,7 +13,7 @@ from everyflop.apps.federated.comparison import finished_run, summarise
 from everyflop.apps.federated.config import Config, Defence, Privacy, as_plain, load_config
 from everyflop.apps.federated.data import read_train_and_test
 from everyflop.apps.federated.defence import defend
-from everyflop.apps.federated.plots import draw_leakage
+from everyflop.apps.federated.plots import draw_leakage, draw_leakage_scores
 from everyflop.apps.federated.privacy import clip
 from everyflop.apps.federated.randomness import public_rng
 from everyflop.apps.federated.reconstruction import Observation, reconstruct, ssim
@@ -149,5 +149,8 @@ def measure_leakage(
     report = {"version": REPORT_VERSION, "seeds": seeds, **attack._asdict(), "defences": rows}
     report["config"] = public_settings(config)
     write_json(folder / "leakage.json", report)
-    draw_leakage(pictures, folder / "leakage.png")
+    if config.public_data or config.data == Config().data:
+        draw_leakage(pictures, folder / "leakage.png")
+    else:
+        draw_leakage_scores(rows, folder / "leakage.png")
     return report

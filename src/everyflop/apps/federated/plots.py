@@ -11,10 +11,8 @@ from torch import Tensor
 from everyflop.support.files import atomic_writer
 
 
-def _save(figure: Figure, path: Path, *, private: bool = False) -> None:
+def _save(figure: Figure, path: Path) -> None:
     with atomic_writer(path) as file:
-        if private:
-            Path(file.name).chmod(0o600)
         figure.savefig(file, format="png", dpi=110)
 
 
@@ -69,8 +67,22 @@ def draw_comparison(comparison: dict[str, Any], path: Path) -> None:
     _save(figure, path)
 
 
+def draw_leakage_scores(defences: list[dict[str, Any]], path: Path) -> None:
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    scores = {"ssim": "mean", "worst_ssim": "worst image", "stranger_ssim": "other image of the class"}
+    for number, (key, label) in enumerate(scores.items(), -1):
+        places = [place + number / 4 for place in range(len(defences))]
+        axes.bar(places, [row[key] for row in defences], 1 / 4, label=label)
+    axes.set_xticks(range(len(defences)), [row["name"] for row in defences])
+    axes.set_title("SSIM of the rebuilt images", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    _save(figure, path)
+
+
 def draw_leakage(rows: dict[str, Tensor], path: Path) -> None:
-    """Each row is a caption and [count, 1, height, width] images. They are training data, for the owner's eyes."""
+    """Each row is a caption and [count, 1, height, width] images. They are training data, so it must be public."""
     count = len(next(iter(rows.values())))
     figure = Figure(figsize=(2.4 + 0.8 * count, 0.85 * len(rows)), layout="constrained")
     for panels, (caption, images) in zip(figure.subplots(len(rows), count, squeeze=False), rows.items(), strict=True):
@@ -78,4 +90,4 @@ def draw_leakage(rows: dict[str, Tensor], path: Path) -> None:
             panel.imshow(image[0].numpy(), cmap="gray", vmin=0, vmax=1)
             panel.set(xticks=[], yticks=[])
         panels[0].set_ylabel(caption, rotation=0, ha="right", va="center", labelpad=10)
-    _save(figure, path, private=True)
+    _save(figure, path)
