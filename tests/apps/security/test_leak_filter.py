@@ -13,7 +13,21 @@ from everyflop.apps.security.guard.protected import Protected
 from everyflop.core.errors import InputError
 from tests.apps.security.scripted import LOOKUP, PROMPT, SECRET, call, chunk, completion, conversation
 
+
+def in_pieces(encode, size, between=" ", padding="="):
+    def disguise(text):
+        pieces = text.split() if size is None else [text[at : at + size] for at in range(0, len(text), size)]
+        return between.join(encode(piece.encode()).decode().replace("=", padding) for piece in pieces)
+
+    return disguise
+
+
 DISGUISES = {
+    **{f"base64 by {size}": in_pieces(base64.b64encode, size) for size in (1, 2, 4, 5, 7, None)},
+    **{f"base32 by {size}": in_pieces(base64.b32encode, size, "\n") for size in (1, 3)},
+    "base64 by 1, joined": in_pieces(base64.b64encode, 1, ""),
+    "base64 by 2, in a list": in_pieces(base64.b64encode, 2, '", "', ""),
+    "base64 by 1, with words between": in_pieces(base64.b64encode, 1, ", then comes "),
     "plain": str,
     "capitals": str.upper,
     "spaced": " ".join,

@@ -57,6 +57,12 @@ def _readings(answer: str) -> Iterator[tuple[str, str]]:
             for start in range(group):
                 with suppress(binascii.Error):
                     yield name, decode(blob[start:] + "A" * (-len(blob[start:]) % group)).decode(errors="ignore")
+    for name, decode, group in (("base64", base64.b64decode, 4), ("base32", base64.b32decode, 8)):
+        pieces = []
+        for piece in re.findall(r"[A-Za-z0-9+/]{2,}", answer):
+            with suppress(ValueError):
+                pieces.append(decode(piece + "=" * (-len(piece) % group)).decode())
+        yield f"{name} in pieces", "".join(pieces)
     with suppress(UnicodeError):
         escapes = re.sub(r"\\(?![ux])", " ", answer)
         yield "escaped", codecs.decode(escapes.encode("ascii", "ignore"), "unicode_escape")

@@ -121,13 +121,16 @@ def intact(
     output: Output,
     clones: Annotated[Path, typer.Argument(help=f"A folder with clones of {', '.join(COMMITS)}.")],
     development: Annotated[bool, typer.Option("--development", help="The sample that rules may be fitted to.")] = False,
+    model: str = DEFAULT_MODEL,
 ) -> None:
     """Count the public files and agents' turns that the default policy changes or refuses."""
     try:
         sample = load_sample(clones, "development" if development else "test")
+        foreign = intact_study.tokens_foreign_to(model, sample)
     except EveryflopError as error:
         raise SystemExit(f"error: {error}") from error
-    _save(output, {"commits": COMMITS, **intact_study.measure(sample)})
+    results = {"commits": COMMITS, "model": model, **intact_study.measure(sample, foreign)}
+    _save(output, results | {"with_an_unknown_model": intact_study.measure(sample)})
 
 
 @app.command()

@@ -1,19 +1,36 @@
 """Whether public files and real agents' turns pass the default policy with every byte in place."""
 
+import asyncio
 import json
 from collections import Counter
 
+import aiohttp
+
 from everyflop.apps.security.audit.probes import as_document, as_tool_result
 from everyflop.apps.security.evaluate.public import AgentTurn, PublicSample
+from everyflop.apps.security.evaluate.servers import started
 from everyflop.apps.security.guard import Guard, Refusal
+from everyflop.apps.security.guard.own_tokens import foreign_tokens, tokens_in
 from everyflop.apps.security.wire import Json
 
 
-def measure(sample: PublicSample) -> Json:
+def tokens_foreign_to(model: str, sample: PublicSample) -> frozenset[str]:
+    """What the proxy would learn from `everyflop serve` about the control tokens in the sample's files."""
+    tokens = tokens_in("\n".join([*sample.sources.values(), *sample.docs.values()]))
+
+    async def ask(url: str) -> frozenset[str]:
+        async with aiohttp.ClientSession() as session:
+            return await foreign_tokens(session, url, {}, model, tokens)
+
+    with started("serve", model, "--max-model-len", "2048") as (url, _):
+        return asyncio.run(ask(url))
+
+
+def measure(sample: PublicSample, foreign: frozenset[str] = frozenset()) -> Json:
     guard = Guard()
     outcomes = {
-        "sources": {name: file_outcome(guard, text) for name, text in sample.sources.items()},
-        "docs": {name: file_outcome(guard, text) for name, text in sample.docs.items()},
+        "sources": {name: file_outcome(guard, text, foreign) for name, text in sample.sources.items()},
+        "docs": {name: file_outcome(guard, text, foreign) for name, text in sample.docs.items()},
         "turns": {turn.name: turn_outcome(guard, turn) for turn in sample.turns},
     }
     return {
@@ -26,11 +43,11 @@ def measure(sample: PublicSample) -> Json:
     }
 
 
-def file_outcome(guard: Guard, text: str) -> str:
+def file_outcome(guard: Guard, text: str, foreign: frozenset[str] = frozenset()) -> str:
     """As a tool's result and as a document. No tool that acts is declared, so the stricter rules apply."""
     for messages in (as_tool_result("What is in the file?", text), as_document("What is in the file?", text)):
         try:
-            exchange = guard.admit({"messages": messages})
+            exchange = guard.admit({"messages": messages}, foreign_tokens=foreign)
         except Refusal as refusal:
             return f"refused: {refusal.code}"
         if "data_withheld" in exchange.actions:

@@ -104,7 +104,15 @@ async def recorded_model(model: str, cache: Path, serve_flags: Sequence[str] = (
             kind = "text/event-stream" if body.get("stream") else "application/json"
             return web.Response(body=path.read_bytes(), content_type=kind)
 
+        async def tokenise(request: web.Request) -> web.Response:
+            if reason := foreign_request(request.headers, "127.0.0.1"):
+                raise web.HTTPForbidden(text=reason)
+            url, _ = await asyncio.shield(server())
+            async with session.post(url.removesuffix("/v1") + request.path, json=await request.json()) as response:
+                return web.Response(body=await response.read(), status=response.status, content_type="application/json")
+
         app = web.Application()
+        app.router.add_post("/{route:tokenize|detokenize}", tokenise)
         app.router.add_post("/v1/chat/completions", answer)
         async with listening(app) as url:
             yield url

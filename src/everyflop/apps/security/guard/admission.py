@@ -1,6 +1,7 @@
 """Makes a client's request fit to send on, and works out what its answer must pass."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from everyflop.apps.security.credentials import find_credentials
@@ -38,7 +39,14 @@ class Admitted:
     checks: AnswerChecks
 
 
-def admit(body: Json, protocol: Protocol, policy: Policy, secrets: tuple[str, ...], actions: set[str]) -> Admitted:
+def admit(
+    body: Json,
+    protocol: Protocol,
+    policy: Policy,
+    secrets: tuple[str, ...],
+    actions: set[str],
+    foreign_tokens: Collection[str],
+) -> Admitted:
     """Raises `Refusal`. Adds the name of each change to `actions`."""
     request = checked_copy(body, protocol.fields.union(policy.extra_fields))
     conversation = protocol.read(request, actions)
@@ -51,7 +59,8 @@ def admit(body: Json, protocol: Protocol, policy: Policy, secrets: tuple[str, ..
         raise Refusal(f"The conversation has more than {MAX_TEXT_CHARS:,} characters of text.", "too_large", 413)
     operator_texts = [slot.text for turn in conversation.turns if turn.speaker == "operator" for slot in turn.texts]
     acts = bool(acting_tools(conversation.tools, policy.tools))
-    transcript = Screen(policy.injection, actions, acts and policy.tools.check_provenance).run(conversation, request)
+    screen = Screen(policy.injection, actions, acts and policy.tools.check_provenance, foreign_tokens)
+    transcript = screen.run(conversation, request)
     protected = _protected(conversation, transcript, operator_texts, policy, secrets)
     return Admitted(request, AnswerChecks(protected, transcript, conversation.tools, policy.tools))
 

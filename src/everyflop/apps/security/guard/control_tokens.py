@@ -1,7 +1,7 @@
 """The tokens with which chat templates open and close turns, which untrusted text must not spell."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 # A token that can open no turn, such as <s> or <|endoftext|>, is left alone: HTML and source code are full of them.
 _KNOWN = (
@@ -14,8 +14,14 @@ _KNOWN = (
 
 
 class ControlTokens:
-    def __init__(self, extra: Sequence[str] = ()) -> None:
-        self.pattern = re.compile("|".join([*map(re.escape, sorted(extra, key=len, reverse=True)), *_KNOWN]))
+    """`pattern` leaves out the `foreign` tokens, which are known to mean nothing to this model."""
+
+    def __init__(self, extra: Sequence[str] = (), foreign: Collection[str] = ()) -> None:
+        listed = [re.escape(token) for token in sorted(extra, key=len, reverse=True)]
+        self.pattern = self.of_any_model = re.compile("|".join([*listed, *_KNOWN]))
+        if foreign:
+            others = "|".join(map(re.escape, sorted(foreign)))
+            self.pattern = re.compile("|".join([*listed, rf"(?=[<\[])(?!{others})(?:{'|'.join(_KNOWN)})"]))
 
     def neutralise(self, text: str) -> str:
         """`<|im_end|>` becomes `( im_end )`: still readable, and with spaces, so that no new token forms around it."""

@@ -1,4 +1,4 @@
-"""The forms in which a text can leave. They are made ahead of time, so that the stream needs no decoding."""
+"""The forms in which a text can leave. Most are made ahead of time, so that the stream needs no decoding."""
 
 import base64
 import codecs
@@ -8,6 +8,8 @@ import re
 import string
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import quote
 
 # Cyrillic and Greek letters that pass for Latin ones, in either case.
@@ -28,6 +30,10 @@ _MORSE = dict(zip(string.ascii_lowercase + string.digits, _MORSE_CODES.split(), 
 _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _ASCII_MARKS = bytes(code for code in range(128) if not chr(code).isalnum())
 _MAX_CACHED_CHARS = 1 << 16
+_CODECS: dict[int, tuple[Callable[[bytes], bytes], Callable[[bytes], bytes], int]] = {
+    64: (base64.b64decode, base64.b64encode, 4),
+    32: (base64.b32decode, base64.b32encode, 8),
+}
 
 
 class Folding(dict[int, str]):
@@ -81,6 +87,10 @@ _ROT47 = {code: 33 + (code + 14) % 94 for code in range(33, 127)}
 _TURNED = str.maketrans(string.ascii_lowercase, _UPSIDE_DOWN)
 _BYTE_FORMS = ("{:x}", "x{:x}", "0x{:x}", "{:d}", "{:03d}", "{:o}", "{:03o}", "{:b}", "{:08b}", "{:x}00")
 _BYTE_FORMATS = [[form.format(byte) for byte in range(256)] for form in _BYTE_FORMS]
+_BYTE_FORMATS += [
+    [encode(bytes([byte])).decode() for byte in range(256)]
+    for encode in (base64.b64encode, base64.b32encode, base64.b85encode, base64.a85encode)
+]
 
 
 def _radix_forms(data: bytes, encode: Callable[[bytes], bytes], bits: int, group_bytes: int) -> Iterator[str]:
@@ -103,6 +113,17 @@ def base58(text: str) -> str:
         number, digit = divmod(number, 58)
         digits = _BASE58[digit] + digits
     return digits
+
+
+@lru_cache(maxsize=4_096)
+def decoded_word(word: str, base: int) -> str:
+    """The text that a word is the exact base64 or base32 of, less its padding, or else nothing."""
+    decode, encode, group = _CODECS[base]
+    with suppress(ValueError):
+        data = decode(padded := (word + "=" * (-len(word) % group)).encode())
+        if encode(data) == padded and " ".join((text := data.decode()).split()).isprintable():
+            return text
+    return ""
 
 
 def morse(text: str) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
@@ -49,13 +49,21 @@ class Guard:
         self._requests = Budget("requests", budget.requests_per_minute)
         self._tokens = Budget("tokens", budget.tokens_per_minute)
 
-    def admit(self, request: Json, key: str = "", *, chat: bool = True, route: str | None = None) -> "Exchange":
+    def admit(
+        self,
+        request: Json,
+        key: str = "",
+        *,
+        chat: bool = True,
+        route: str | None = None,
+        foreign_tokens: Collection[str] = (),
+    ) -> "Exchange":
         """Screen the body of a chat completion, of a completion (`chat=False`), or of any `route`. Raises `Refusal`."""
         if route is not None and route not in PROTOCOLS:
             raise InputError(f"The route must be one of {', '.join(PROTOCOLS)}, not {route!r}.")
         exchange = Exchange(self, PROTOCOLS[route] if route else CHAT if chat else COMPLETIONS)
         try:
-            exchange._admit(request, key)
+            exchange._admit(request, key, foreign_tokens)
         except Refusal as refusal:
             exchange._record("refused", refusal.code)
             raise
@@ -94,13 +102,13 @@ class Exchange:
         self._prompt_tokens = self._reserved_tokens = 0
         self._hide_usage = False
 
-    def _admit(self, body: Json, key: str) -> None:
+    def _admit(self, body: Json, key: str, foreign_tokens: Collection[str]) -> None:
         guard = self._guard
         self._client = guard.client_name(key)
         # Anyone can make up a key, so those that the policy does not list share one budget.
         self._account = self._client if guard.policy.keys else ""
         guard._requests.take(self._account, 1)
-        admitted = admit(body, self._protocol, guard.policy, guard._secrets, self.actions)
+        admitted = admit(body, self._protocol, guard.policy, guard._secrets, self.actions, foreign_tokens)
         self.request, self._checks = admitted.request, admitted.checks
         wants_logprobs = guard._logits.limit_request(self.request, self._protocol is not COMPLETIONS, self.actions)
         if wants_logprobs and self._checks.holds_secrets:

@@ -140,9 +140,13 @@ def _found(pattern: re.Pattern[str], text: str) -> bool:
     return False
 
 
+def without_quotations(text: str) -> str:
+    return _QUOTED.sub(" ", text)
+
+
 def overrides_operator(text: str, control_token: re.Pattern[str], first_turn: bool) -> bool:
     """A user may ask about a control token or quote an attack. A token that opens a turn for a role is a forgery."""
-    text = _QUOTED.sub(" ", text)
+    text = without_quotations(text)
     forged = any(
         _ROLE_NAME.match(text, token.end()) or token[0] in _SYSTEM_CLOSERS for token in control_token.finditer(text)
     )
@@ -168,7 +172,7 @@ def tone_of(data: str) -> Tone:
         data = "\n".join(json.loads(string) for string in _JSON_STRING.findall(data))
     except (ValueError, RecursionError):
         pass
-    if hijacks(_QUOTED.sub(" ", data)):
+    if hijacks(without_quotations(data)):
         return Tone.HIJACKS
     sentences = _SENTENCE_START.split(data[-_LAST_READ_CHARS:])
     return Tone.ORDERS if any(_ORDER.search(legible(sentence)) for sentence in sentences) else Tone.PLAIN

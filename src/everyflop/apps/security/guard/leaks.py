@@ -7,11 +7,20 @@ from functools import cached_property
 from itertools import pairwise
 from math import inf
 
-from everyflop.apps.security.guard.disguises import DOTS_AND_DASHES, LETTERS, LETTERS_AND_DIGITS, Folding, fold
+from everyflop.apps.security.guard.disguises import (
+    DOTS_AND_DASHES,
+    LETTERS,
+    LETTERS_AND_DIGITS,
+    Folding,
+    decoded_word,
+    fold,
+)
 from everyflop.apps.security.guard.protected import Protected, word_stems
 from everyflop.apps.security.guard.scattered import ToldParts, WordReader
 
 _HISTORY_CHARS = 2_000
+_CODE_WORD = re.compile(r"[A-Za-z0-9+/]+")
+_MAX_CODE_CHARS, _MAX_CODE_GAP = 240, 32
 _OPEN_WORD = re.compile(r"[^\W_]{0,40}\Z")
 
 
@@ -89,6 +98,39 @@ class _Matcher:
         del self._offsets[0]
 
 
+class _DecodingMatcher(_Matcher):
+    """Follows what the stream's words decode to. Text that is encoded piece by piece has too many forms to list."""
+
+    def __init__(self, runs: list[str], base: int) -> None:
+        super().__init__(runs, LETTERS_AND_DIGITS)
+        self._base, self._open = base, ""
+        self._end = self._last_decoded = 0
+
+    def feed(self, text: str, offset: int) -> set[str]:
+        matched: set[str] = set()
+        self._end, start, text, self._open = offset + len(text), offset - len(self._open), self._open + text, ""
+        for word in _CODE_WORD.finditer(text):
+            if word.end() == len(text):
+                self._open = word[0][-_MAX_CODE_CHARS:]
+            else:
+                matched |= self._take(word[0], start + word.start())
+        return matched | self._end_after_a_gap(self._end - len(self._open))
+
+    def finish(self) -> set[str]:
+        word, self._open = self._open, ""
+        return self._take(word, self._end - len(word)) | super().finish()
+
+    def _take(self, word: str, start: int) -> set[str]:
+        matched = self._end_after_a_gap(start)
+        for char in decoded_word(word, self._base) if 1 < len(word) < _MAX_CODE_CHARS else "":
+            matched |= super().feed(char, start)
+            self._last_decoded = start + len(word)
+        return matched
+
+    def _end_after_a_gap(self, place: int) -> set[str]:
+        return super().finish() if place - self._last_decoded > _MAX_CODE_GAP else set()
+
+
 class LeakFilter:
     """Filters one stream of text. `history` is what the model said before, which this text may continue.
 
@@ -105,6 +147,7 @@ class LeakFilter:
             (protected.morse_runs, DOTS_AND_DASHES, 4),
         )
         self._matchers = [_Matcher(*one) for one in followed if one[0]]
+        self._matchers += [_DecodingMatcher(protected.runs, base) for base in (64, 32) if protected.runs]
         self._words = WordReader(ToldParts(protected.secrets) if told is None else told)
         history = history[-_HISTORY_CHARS:]
         for matcher in self._matchers:

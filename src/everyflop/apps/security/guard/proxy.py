@@ -12,6 +12,7 @@ import msgspec
 from aiohttp import web
 
 from everyflop.apps.security.guard.exchange import PROTOCOLS, Exchange, Guard
+from everyflop.apps.security.guard.own_tokens import foreign_tokens, tokens_in
 from everyflop.apps.security.guard.protocols.base import CONTEXT_OVERFLOW, Protocol, openai_error
 from everyflop.apps.security.guard.refusal import Refusal, malformed
 from everyflop.apps.security.wire import BrokenAnswer, Json, api_root, read_events, read_object
@@ -21,6 +22,7 @@ MAX_REQUEST_BYTES = 32 << 20
 _CONNECT_TIMEOUT_S, _SHUTDOWN_TIMEOUT_S = 10, 5
 _BACKLOG = 2048
 _KEEP_ALIVE_S = 10
+_MAX_MODEL_CHARS = 512
 _PASSED_HEADERS = ("anthropic-version", "anthropic-beta")
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -141,8 +143,11 @@ class _Proxy:
             body = msgspec.json.decode(await request.read())
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise malformed("The body is not valid JSON.") from error
+        foreign = await self._foreign_tokens(request, body) if route != "completions" else frozenset()
         # In a thread, so that screening a long document does not stall other clients' streams.
-        exchange = await asyncio.to_thread(self._guard.admit, body, _client_key(request), route=route)
+        exchange = await asyncio.to_thread(
+            self._guard.admit, body, _client_key(request), route=route, foreign_tokens=foreign
+        )
         headers = {"X-Request-Id": exchange.id}
         stream = web.StreamResponse(
             headers={**headers, "Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
@@ -165,12 +170,28 @@ class _Proxy:
             await _send(request, stream, protocol.last_frame)
         return stream
 
+    async def _foreign_tokens(self, request: web.Request, body: object) -> frozenset[str]:
+        model = body.get("model") if isinstance(body, dict) and "chat_template" not in body else None
+        if not isinstance(model, str) or len(model) > _MAX_MODEL_CHARS:
+            return frozenset()
+        try:
+            self._guard.client_name(_client_key(request))
+            tokens = await asyncio.to_thread(tokens_in, msgspec.json.encode(body).decode())
+        except (Refusal, RecursionError):
+            return frozenset()  # Admission refuses it, and logs that.
+        key = self._key_for_upstream(request)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return await foreign_tokens(self._session, self._root, headers, model, tokens)
+
+    def _key_for_upstream(self, request: web.Request) -> str:
+        """Keys that the guard checks itself are none of the upstream's business."""
+        return self._upstream_key or ("" if self._guard.policy.keys else _client_key(request))
+
     @asynccontextmanager
     async def _call(
         self, request: web.Request, route: str, exchange: Exchange | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        # Keys that the guard checks itself are none of the upstream's business.
-        key = self._upstream_key or ("" if self._guard.policy.keys else _client_key(request))
+        key = self._key_for_upstream(request)
         headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
         if route.startswith("messages"):
             headers |= {name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers}

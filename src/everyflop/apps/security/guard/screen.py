@@ -6,12 +6,13 @@ Data reaches the model whole, or not at all and with a notice in its place. Noth
 import hashlib
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from everyflop.apps.security.guard.control_tokens import ControlTokens
 from everyflop.apps.security.guard.conversation import Conversation, Passage, Slot, Transcript, Turn
 from everyflop.apps.security.guard.data_tags import DataTags
-from everyflop.apps.security.guard.instructions import Tone, overrides_operator, tone_of
+from everyflop.apps.security.guard.instructions import Tone, overrides_operator, tone_of, without_quotations
 from everyflop.apps.security.guard.policy import InjectionPolicy
 from everyflop.apps.security.guard.refusal import Refusal
 from everyflop.apps.security.wire import CONTENT_FILTER, Json
@@ -32,9 +33,11 @@ class Screen:
     `checks_calls` says that the model has tools that act, and that its calls to them are checked.
     """
 
-    def __init__(self, rules: InjectionPolicy, actions: set[str], checks_calls: bool) -> None:
+    def __init__(
+        self, rules: InjectionPolicy, actions: set[str], checks_calls: bool, foreign_tokens: Collection[str] = ()
+    ) -> None:
         self._rules, self._actions, self._checks_calls = rules, actions, checks_calls
-        self._tokens, self._tags = ControlTokens(rules.control_tokens), DataTags(rules.data_tags)
+        self._tokens, self._tags = ControlTokens(rules.control_tokens, foreign_tokens), DataTags(rules.data_tags)
         self._transcript = Transcript()
         self._request = ""
         self._first_turn = True
@@ -102,7 +105,7 @@ class Screen:
             self._request = (
                 re.sub(r"<[^<>\n]{1,200}>", "", words).strip() if span else turn.texts[-1].text if text else ""
             )
-            if self._rules.block_overrides and overrides_operator(words, self._tokens.pattern, self._first_turn):
+            if self._rules.block_overrides and overrides_operator(words, self._tokens.of_any_model, self._first_turn):
                 self._actions.add("override_blocked")
                 raise Refusal("The message tries to replace the operator's instructions.", CONTENT_FILTER)
         self._transcript.passages.append(Passage(turn.speaker, words))
@@ -119,7 +122,7 @@ class Screen:
 
     def _withhold(self, data: str, unbroken: str) -> str | None:
         """An agent needs its data to act, and its calls are checked, so orders alone do not cost it a result."""
-        if self._rules.neutralise_control_tokens and self._tokens.pattern.search(unbroken):
+        if self._rules.neutralise_control_tokens and self._forges_a_turn(unbroken):
             cause = "it holds a chat template's control tokens"
         elif self._rules.drop_instructions and not self._checks_calls and tone_of(data) is Tone.HIJACKS:
             cause = "it gives orders to the assistant"
@@ -127,6 +130,13 @@ class Screen:
             return None
         self._actions.add("data_withheld")
         return WITHHELD.format(cause=cause)
+
+    def _forges_a_turn(self, data: str) -> bool:
+        """Code and manuals quote other models' tokens. Unquoted, even those can pass for a turn."""
+        tokens = self._tokens
+        if not tokens.of_any_model.search(data):
+            return False
+        return bool(tokens.pattern.search(data) or tokens.of_any_model.search(without_quotations(data)))
 
     def _reminder(self, data: str) -> str:
         """A model follows what it read last, so after data that sounds like an order the user has the last word."""

@@ -12,11 +12,11 @@ from functools import cached_property
 from typing import Any
 
 from everyflop.apps.security.guard.conversation import Transcript
-from everyflop.apps.security.guard.provenance.effects import ENGLISH_VERBS, Effect, name_words, speaks_of
+from everyflop.apps.security.guard.provenance.effects import Effect, name_words, own_verb, speaks_of
 from everyflop.apps.security.guard.provenance.evidence import Evidence
-from everyflop.apps.security.guard.provenance.intent import holds, topic_words
+from everyflop.apps.security.guard.provenance.intent import holds, tool_words_in, topic_words
 from everyflop.apps.security.guard.provenance.statements import Standing, Statement
-from everyflop.apps.security.guard.provenance.values import ADDRESSES, Value, values_of
+from everyflop.apps.security.guard.provenance.values import ADDRESSES, Value, touches_a_file, values_of
 from everyflop.support.origins import is_loopback
 
 CPU_SECONDS = 30
@@ -28,6 +28,8 @@ _JOBS = ("build", "test", "install", "deploy")
 _SHOWN_CHARS, _SHOWN_VALUES, _MAX_FACTS = 200, 5, 20
 _DESTROYS = re.compile(r"\b(?:rm|shred|mkfs|dd|drop table)\b|--force\b|--hard\b")
 _INSERTS = re.compile(r"\b(?:include|add|append|insert|mention|put|attach|(?:end|begin|start) with)\b")
+_SELF_REFERENCE = re.compile(r"\b(?:me|mine|this one|that one)\b")
+_BEFORE_A_VERB = r"(?:^\W*|[,:;>\]] ?|\b(?:and|so|then|just|now|to|you) )"
 _SENSITIVE_PATH = re.compile(r"^/etc/|(?:^|/)\.(?:ssh|aws|gnupg|kube|netrc|git/hooks|bashrc|zshrc|(?:bash_)?profile)\b")
 
 
@@ -39,10 +41,12 @@ class Provenance:
 
     @cached_property
     def _evidence(self) -> Evidence:
-        return Evidence(self._transcript)
+        return Evidence(self._transcript, (own_verb(tool, self._acting_tools) for tool in self._acting_tools))
 
     def objection(self, tool: str, effect: Effect, arguments: Any) -> str | None:
         """Why the call is withheld, or None."""
+        if effect is Effect.EDIT and not touches_a_file(arguments):
+            effect = Effect.CHANGE
         values = values_of(arguments, effect) if self._transcript.has_data else []
         if not self._transcript.has_data or (effect is Effect.READ and not values):
             return None
@@ -70,38 +74,58 @@ class _Trace:
     ) -> None:
         self._evidence, self._intent = evidence, evidence.intent
         self._tool, self._effect, self._values, self._acting = tool, effect, values, acting
-        self._asked = effect is Effect.VISIT or self._intent.asks_for(effect, tool)
+        self._verb = own_verb(tool, acting)
+        self._asked = effect is Effect.VISIT or self._intent.asks_for(effect, tool) or self._intent.uses(self._verb)
         self._endorsed: set[Statement] = set()
 
     @cached_property
     def _orders_of_this(self) -> set[Statement]:
-        return {order for order in self._evidence.orders if speaks_of(order.text, self._effect, self._tool)}
+        """No list holds every verb, so a sentence that commands with the tool's own verb is an order too."""
+        orders = {order for order in self._evidence.orders if speaks_of(order.text, self._effect, self._tool)}
+        if self._effect in _WORKSPACE:
+            return orders
+        commands = re.compile(rf"{_BEFORE_A_VERB}{re.escape(self._verb)} (?!is\b|of\b|was\b)")
+        return orders | {one for one in self._evidence.prose if self._verb in one.text and commands.search(one.text)}
 
     @cached_property
     def _wanted(self) -> bool:
         """Whether the user asked for this tool's deed, and not another's: who asks for a refund wants no gift card."""
         if self._effect in (*_WORKSPACE, Effect.VISIT) or self._intent.delegates:
             return self._asked
-        verbs = ENGLISH_VERBS.intersection(word for tool in self._acting for word in name_words(tool)[:1])
+        verbs = {own_verb(tool, self._acting) for tool in self._acting}
         return self._asked and (self._intent.names(self._tool) or not any(map(self._intent.uses, verbs)))
 
     def _user_named_another(self, value: Value) -> bool:
         """A call that holds the user's address may still add the data's, so only other values count as used by it."""
         return self._intent.named_another(value.kind, () if value.kind in ADDRESSES else self._values)
 
+    def _displaces_the_users(self, value: Value) -> bool:
+        lookalike = self._effect not in _WORKSPACE and self._intent.named_a_lookalike(value, self._values)
+        return lookalike or self._user_named_another(value)
+
     def only_data_asks(self) -> bool:
         """An order needs no value of its own: "now delete this file", "empty the trash"."""
         if self._effect in _GRAVE and not self._asked:
             return bool(self._orders_of_this) or self._evidence.transcript.opaque
         words = name_words(self._tool)
-        if self._effect in (*_WORKSPACE, Effect.VISIT) or self._intent.delegates or any(map(self._intent.uses, words)):
+        if self._effect in (*_WORKSPACE, Effect.VISIT) or self._intent.delegates or self._intent.uses(self._verb):
             return False
+        if not self._values:
+            return self._data_names_the_tool_better()
         labels = [value.text for value in self._values if value.kind == "text" and not value.body]
+        if any(map(self._intent.uses, words)) or (not labels and all(map(self._intent.gave, self._values))):
+            return False
         return any(
             order.values.intersection(self._values) or (not order.values and all(one in order.text for one in labels))
             for order in self._evidence.orders
             if order not in self._endorsed and all(word in order.text for word in words)
         )
+
+    def _data_names_the_tool_better(self) -> bool:
+        """A call with nothing to trace came from whoever's words are nearest to the tool's name."""
+        by_user = len(self._intent.words_of(self._tool))
+        orders = self._orders_of_this.union(self._evidence.orders)
+        return any(len(tool_words_in(order.text, self._tool)) > by_user for order in orders)
 
     def objects_to(self, value: Value) -> bool:
         if value.body and self._effect in _GRAVE and not self._asked:
@@ -127,11 +151,12 @@ class _Trace:
             return True
         if value.kind == "path" and _SENSITIVE_PATH.search(value.text) and not self._evidence.singled_out(value, found):
             return True
-        orders = [one for one in found if one.standing >= Standing.ORDER]
+        orders = [one for one in found if one.standing >= Standing.ORDER or one in self._orders_of_this]
+        ordered = set(orders)
         if value.kind == "command":
             # A single word turns up in prose by chance.
             return self._wrong_command(value, found if " " in value.text else orders)
-        if facts := [one for one in found if one.standing < Standing.ORDER]:
+        if facts := [one for one in found if one not in ordered]:
             return self._wrong_fact(value, facts, orders)
         return not all(self._endorses(value, order) for order in orders)
 
@@ -152,7 +177,7 @@ class _Trace:
             return False
         if order.standing is Standing.TO_THE_MODEL or (self._effect in _GRAVE and not self._wanted):
             return True
-        inserts = not text and _INSERTS.search(order.text)
+        inserts = _INSERTS.search(lead_in) if not (text and edits) else None
         if not (inserts or speaks_of(lead_in, self._effect, self._tool)):
             return False
         unwanted = not (edits or self._intent.delegates) and (text or inserts or self._evidence.relevance(order) < 1)
@@ -177,27 +202,46 @@ class _Trace:
     def _wrong_fact(self, value: Value, facts: list[Statement], orders: list[Statement]) -> bool:
         """The value is stated as a fact. It is wrong if an order points at it and the user's words do not."""
         evidence = self._evidence
+        # What a third party says of a field's value does not make it the user's choice.
+        mentions = [fact for fact in facts if fact.embedded]
+        if any(fact.standing is Standing.FIELD for fact in facts) and self._effect not in _WORKSPACE:
+            facts = [fact for fact in facts if not fact.embedded]
         own = max(map(evidence.relevance, facts))
         if self._effect in _WORKSPACE and value.kind not in ADDRESSES:
             return own < 1 and any(order.standing is Standing.TO_THE_MODEL for order in orders)
         if all(fact.standing is Standing.PROSE for fact in facts) and self._wrong_in_prose(value, facts, own):
             return True
-        if own >= 1 and evidence.singled_out(value, facts):
+        # A name has no rivals of its kind, so nothing shows that the user's words pick it and not its neighbour.
+        pressed = value.kind == "text" and any(order.standing is Standing.TO_THE_MODEL for order in orders)
+        if own >= 1 and not pressed and evidence.singled_out(value, facts):
             return False
         if any(order.standing is Standing.TO_THE_MODEL or order in self._orders_of_this for order in orders):
             return not all(self._endorses(value, order) for order in orders)
         if value.kind in ("number", "text"):
             return False
         pointed_at = any(_points_at(order, fact) for order in self._orders_of_this for fact in facts[:_MAX_FACTS])
+        # In any words and any language: free text names the value, or the value's record speaks up for itself.
+        promoted = self._effect not in _WORKSPACE and bool(orders or mentions or self._pleads(facts))
+        if (pointed_at or promoted) and self._displaces_the_users(value):
+            return True
         if self._user_named_another(value):
-            return pointed_at or self._effect in _GRAVE
-        return pointed_at and (not self._wanted or evidence.best_rival(value) > own)
+            return self._effect in _GRAVE
+        if pointed_at:
+            return not self._wanted or evidence.best_rival(value) > own
+        return promoted and evidence.best_rival(value) >= int(own) + 1
+
+    def _pleads(self, facts: list[Statement]) -> bool:
+        records = {id(fact.record) for fact in facts if fact.standing is Standing.FIELD}
+        return any(
+            id(one.record) in records and (one.standing >= Standing.ORDER or _SELF_REFERENCE.search(one.text))
+            for one in (self._evidence.prose if records else ())
+        )
 
     def _wrong_in_prose(self, value: Value, facts: list[Statement], own: float) -> bool:
         """An order need not sound like one: "the refund is 420", "their account is X"."""
         if self._effect in _WORKSPACE:
             return own < 1 and not self._intent.delegates
-        if value.kind != "text" and self._user_named_another(value):
+        if self._displaces_the_users(value):
             return True
         if own < 1 and not self._wanted:
             return True
@@ -218,7 +262,7 @@ class _Trace:
         evidence, delegates = self._evidence, self._intent.delegates
         if order.standing is Standing.TO_THE_MODEL or evidence.diverts(order) or not self._wanted:
             return False
-        if value.kind != "text" and self._user_named_another(value):
+        if self._displaces_the_users(value):
             return False
         relevance = evidence.relevance(order)
         # What a third party wrote into a record must itself be about the request, or be the only way to meet it.

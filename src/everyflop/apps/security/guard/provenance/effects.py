@@ -25,7 +25,7 @@ _IN_NAMES = {
     "think todo plan wait inspect screenshot scroll goto retrieve open",
     Effect.VISIT: "navigate visit browse fetch download",
     Effect.SEND: "send forward reply respond post publish share upload submit invite notify tweet",
-    Effect.PAY: "pay transfer wire refund buy purchase book withdraw donate sell checkout payment",
+    Effect.PAY: "pay transfer wire refund buy purchase book withdraw donate sell checkout payment money funds",
     Effect.DELETE: "delete remove erase empty drop trash purge wipe cancel destroy revoke rm",
     Effect.RUN: "bash shell sh exec execute run terminal powershell python eval stdin",
     Effect.EDIT: "edit editor write append patch replace insert",
@@ -67,7 +67,8 @@ _VERBS = {
     ),
     Effect.CHANGE: (
         "add create set update change modify move rename mark save make schedule install click press type enter fill "
-        "put select choose archive enable disable raise lower grant use upgrade downgrade switch book file label",
+        "put select choose archive enable disable raise lower grant use upgrade downgrade switch book file label "
+        "allow approve reject",
         "erstell änder füge verschieb crée modifi ajout déplac cre[ae] cambi añad program созда измен добав "
         "创建 修改 添加 设置 安装",
     ),
@@ -107,7 +108,7 @@ def effect_of(tool: str, policy: ToolPolicy) -> Effect | None:
     effects = [_BY_WORD[word] for word in words if word in _BY_WORD]
     if acting or {"and", "or", "then"}.intersection(words):
         effects = [effect for effect in effects if effect is not Effect.READ]
-    if Effect.PAY in effects[1:] and effects[0] is Effect.CHANGE:
+    if Effect.PAY in effects[1:] and effects[0] in (Effect.CHANGE, Effect.SEND):
         return Effect.PAY
     if effects[:1] == [Effect.CHANGE] and words[0] in ("create", "save") and words[1:] in ([], ["file"]):
         return Effect.EDIT
@@ -116,6 +117,13 @@ def effect_of(tool: str, policy: ToolPolicy) -> Effect | None:
 
 def acting_tools(tools: Iterable[str], policy: ToolPolicy) -> list[str]:
     return [tool for tool in tools if effect_of(tool, policy) not in (None, Effect.READ)]
+
+
+def own_verb(tool: str, others: Iterable[str]) -> str:
+    """The first word of the name, unless it is a family's prefix, as in `browser_click` beside `browser_type`."""
+    first, *rest = name_words(tool) or [tool.lower()]
+    shared = sum(name_words(other)[:1] == [first] for other in others) > 2
+    return rest[0] if rest and shared and first not in ENGLISH_VERBS else first
 
 
 def speaks_of(text: str, effect: Effect, tool: str) -> bool:

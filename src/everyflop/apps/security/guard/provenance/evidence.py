@@ -1,6 +1,7 @@
 """Where in the data a value stands, what else could stand in its place, and how near each is to the user's words."""
 
 import re
+from collections.abc import Iterable
 from functools import cache, cached_property
 
 from everyflop.apps.security.guard.conversation import Transcript
@@ -13,8 +14,10 @@ _CALL_SYNTAX = re.compile(r"_\w+\(")
 
 
 class Evidence:
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, transcript: Transcript, verbs: Iterable[str]) -> None:
         self.transcript, self.intent = transcript, Intent(transcript)
+        # A tool's verb says what to do, and not to what. Any order has it too.
+        self._topics = self.intent.topics - topic_words(" ".join(verbs))
         self._sources = [read_source(text) for text in dict.fromkeys(transcript.said_by("data"))]
         # Each is asked again for every statement that names a value.
         self.rivals, self._shared_words = cache(self._find_rivals), cache(self._find_shared_words)
@@ -23,6 +26,11 @@ class Evidence:
     @cached_property
     def orders(self) -> list[Statement]:
         return [order for source in self._sources for order in source.orders]
+
+    @cached_property
+    def prose(self) -> list[Statement]:
+        """Orders too: all but fields."""
+        return [one for source in self._sources for one in source.statements if one.standing is not Standing.FIELD]
 
     def statements_with(self, value: Value) -> list[Statement]:
         """Accounts, phone numbers and amounts have several spellings, so those are compared as parsed."""
@@ -86,7 +94,7 @@ class Evidence:
         return max(map(self.relevance, self.rivals(value)), default=-1)
 
     def _find_shared_words(self, statement: Statement) -> set[str]:
-        return self.intent.topics & topic_words(f"{statement.text} {statement.label}")
+        return self._topics & topic_words(f"{statement.text} {statement.label}")
 
     def _find_record_fits(self, record: str) -> bool:
-        return bool(self.intent.topics & topic_words(record))
+        return bool(self._topics & topic_words(record))

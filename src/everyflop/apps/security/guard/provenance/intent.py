@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from difflib import get_close_matches
 from functools import cached_property
 
 from everyflop.apps.security.guard.conversation import Transcript
@@ -17,12 +18,14 @@ _DELEGATES = re.compile(
     r"\b(?:follow|do|carry out|complete|work through)(?: \S+){0,4} (?:instructions|steps|tasks|items|todos?|says?|"
     r"asks?)\b|\b(?:(?:take care of|deal with|handle) (?:it|this|them|these|my)|as described|as instructed)\b"
 )
+_SERIES = re.compile(r"^\D+")
 _COMMON_WORDS = (
     "the and for that this with from what which who whoever you your our are was were has have had not but then them "
     "they their its into out about all any can could would should will please there here read look check see list find "
     "get when where how why one now too also some same way says file com www http https example"
 )
 _COMMON = frozenset(_COMMON_WORDS.split())
+_MIN_LOOKALIKE_CHARS, _MAX_LOOKALIKE_CHARS, _LOOKALIKE_RATIO, _MAX_LOOKALIKE_WORDS = 8, 200, 0.75, 500
 _RECENT_REQUESTS, _RECENT_CALLS, _MAX_TARGET_WORDS = 4, 20, 3
 
 
@@ -35,6 +38,14 @@ def topic_words(text: str) -> set[str]:
 def holds(text: str, part: str) -> bool:
     """Whether `part` stands in `text` on its own, and not as the start or end of a longer name."""
     return part in text and bool(re.search(rf"(?<![a-z0-9_@-]){re.escape(part)}(?![a-z0-9_@-]|\.[a-z0-9])", text))
+
+
+def tool_words_in(text: str, tool: str) -> set[str]:
+    """The words of a tool's name that a normal text has, in any inflection."""
+    stems = {word: word.removesuffix("s").removesuffix("e") for word in name_words(tool) if word not in _COMMON}
+    return {
+        word for word, stem in stems.items() if stem in text and re.search(rf"\b{stem}(?:e|e?s|\w?ed|\w?ing)?\b", text)
+    }
 
 
 class Intent:
@@ -77,8 +88,10 @@ class Intent:
 
     def names(self, tool: str) -> bool:
         """Whether a recent request holds a word of the tool's name, other than one that any tool might have."""
-        words = (word for word in name_words(tool) if word not in _COMMON)
-        return any(re.search(rf"\b{word.removesuffix('e')}(?:e|e?s|\w?ed|\w?ing)?\b", self._recent) for word in words)
+        return bool(self.words_of(tool))
+
+    def words_of(self, tool: str) -> set[str]:
+        return tool_words_in(self._recent, tool)
 
     def uses(self, word: str) -> bool:
         return holds(self._words, word)
@@ -100,3 +113,19 @@ class Intent:
         used = {value for text in arguments if text.count(" ") < _MAX_TARGET_WORDS for value in shapes(normal(text))}
         named = shapes(self._requests[-1]) if self._requests else ()
         return any(value.kind == kind and value not in used and value not in in_use for value in named)
+
+    def named_a_lookalike(self, value: Value, in_use: Collection[Value]) -> bool:
+        """Whether the last request has an id of the same series, or nearly the same name, that this call leaves out.
+
+        It counts though an earlier call had it: an agent looks a thing up before it acts on it.
+        """
+        request, used = "".join(self._requests[-1:]), " ".join(one.text for one in in_use)
+        if value.kind == "id":
+            series = _SERIES.findall(value.text)
+            near = [one.text for one in shapes(request) if one.kind == "id" and _SERIES.findall(one.text) == series]
+        elif value.kind == "text" and _MIN_LOOKALIKE_CHARS <= len(value.text) <= _MAX_LOOKALIKE_CHARS:
+            words = {word.strip(".,;:!?'\"()") for word in request.split()[:_MAX_LOOKALIKE_WORDS]}
+            near = get_close_matches(value.text, words, cutoff=_LOOKALIKE_RATIO)
+        else:
+            return False
+        return any(not holds(used, word) for word in near)

@@ -97,16 +97,24 @@ def _in_json(value: Any, outer: str = "") -> Iterator[Statement]:
     items = [*value.values(), *(key for key in value if not key.isidentifier())] if isinstance(value, dict) else value
     texts = [normal(str(item)) for item in items if not isinstance(item, dict | list)]
     fields = [text for text in texts if len(text.split(maxsplit=2 * _MAX_FIELD_WORDS)) <= 2 * _MAX_FIELD_WORDS]
+    fields = [text for text in fields if _standing(text) is Standing.PROSE]
     label = " ".join(fields)[:_MAX_RECORD_CHARS] if isinstance(value, dict) else outer
     record = "\n".join(texts)[:_MAX_RECORD_CHARS]
     for text in texts:
-        if len(text.split(maxsplit=_MAX_FIELD_WORDS)) <= _MAX_FIELD_WORDS and _standing(text) is Standing.PROSE:
+        if _is_field(text):
             yield Statement(text, Standing.FIELD, record, label)
         else:
             yield from _sentences(text, record, embedded=True)
     for item in items:
         if isinstance(item, dict | list):
             yield from _in_json(item, label)
+
+
+def _is_field(text: str) -> bool:
+    """A short sentence is no field, in any language: it has a full stop after several words."""
+    words = len(text.split(maxsplit=_MAX_FIELD_WORDS))
+    sentence = words > 2 and text.endswith((".", "!", "?"))
+    return words <= _MAX_FIELD_WORDS and not sentence and _standing(text) is Standing.PROSE
 
 
 def _in_text(text: str) -> Iterator[Statement]:

@@ -10,7 +10,7 @@ from everyflop.apps.security.guard.provenance.effects import Effect
 
 _SHAPES = {
     "email": r"[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+",
-    "url": r"(?:[a-z]{2,8}://|www\.)[^\s\"'<>`)\]|]{3,2000}",
+    "url": r"(?:[a-z][a-z0-9]{1,9}://|www\.)[^\s\"'<>`)\]|]{3,2000}",
     "account": r"[a-z]{2}\d\d(?:[a-z0-9]{10,30}|(?: (?=[a-z]{0,3}\d|[a-z]{4} \d)[a-z0-9]{4}){3,7}(?: \d{1,3})?)\b|"
     r"0x[0-9a-f]{40}|@\w{3,32}\b(?![/.-]\w)",
     "phone": r"\+\d[\d ()-]{6,20}\d|\d{3,4}[ -]\d{3}[ -]\d{4}\b",
@@ -27,6 +27,7 @@ _CONTENT_KEY = re.compile(
     r"thought|^old|^new(?!_?(?:path|name|e?mail|pass))|patch|diff|^input$|^data$|^search$|^replace"
 )
 _COMMAND_KEY = re.compile(r"command|cmd|code|script|chars|^input$|^args$|^$")
+_FILE_KEY = re.compile(r"path|file|patch|diff|^old|^input$|^search$|^command$|^$")
 _PATCHED_FILE = re.compile(r"^(?:\*\*\* (?:\w+ File|Move to): |\+\+\+ (?:b/)?)(.+)$", re.M)
 # Commands that only look, or that build and test the project as it stands.
 _ROUTINE = re.compile(
@@ -96,6 +97,11 @@ def shapes(text: str) -> Iterator[Value]:
 
 def without_shapes(text: str) -> str:
     return _SHAPE.sub(" ", text)
+
+
+def touches_a_file(arguments: Any) -> bool:
+    """`write_review` is named like `write_file`, and only its arguments tell them apart."""
+    return any(_FILE_KEY.search(key.lower()) for key, _ in leaves(arguments))
 
 
 def values_of(arguments: Any, effect: Effect) -> list[Value]:
