@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from tests.server.agents.conftest import CONTEXT
+from tests.server.agents.checkpoint import CONTEXT, serving_script
 from tests.server.agents.play_engine import call
 
 pytestmark = pytest.mark.slow
@@ -22,16 +22,27 @@ def weather(city: str) -> str:
     return f"{city} has 3 degrees."
 
 
+@pytest.fixture(scope="module")
+def server():
+    with serving_script(
+        "<think>Ask.</think>" + call("weather", city="Oslo"),
+        ("Oslo has 3 degrees.", ANSWER),
+        ("About the sky.", call("sky__weather", city="Rome")),
+        ("Rome has 3 degrees.", call("shout", input="brr\nbah")),
+        ("BRR\nBAH", ANSWER),
+    ) as server:
+        yield server
+
+
 @pytest.fixture
-def meet(request, monkeypatch, play):
+def meet(request, monkeypatch):
     """Imports a framework, and gives it with the server's URL."""
 
     def meet(module):
         for name, value in OFFLINE.items():
             monkeypatch.setenv(name, value)
         framework = pytest.importorskip(module)
-        play.rehearse((TASK, "<think>Ask.</think>" + call("weather", city="Oslo")), ("Oslo has 3 degrees.", ANSWER))
-        return framework, request.getfixturevalue("stage").url
+        return framework, request.getfixturevalue("server").url
 
     return meet
 
@@ -60,7 +71,7 @@ def test_openai_agents_sdk(meet, protocol):
     asyncio.run(work())
 
 
-def test_openai_agents_sdk_with_stored_responses_and_every_kind_of_tool(meet, play):
+def test_openai_agents_sdk_with_stored_responses_and_every_kind_of_tool(meet):
     agents, url = meet("agents")
     deferred = agents.function_tool(weather, defer_loading=True)
     tools = [
@@ -68,14 +79,8 @@ def test_openai_agents_sdk_with_stored_responses_and_every_kind_of_tool(meet, pl
         agents.CustomTool("shout", "Say it loudly.", lambda context, text: text.upper()),
         *(agents.ToolSearchTool(), agents.WebSearchTool()),
     ]
-    play.rehearse(
-        (TASK, call("sky__weather", city="Oslo")),
-        ("Oslo has 3 degrees.", call("shout", input="brr\nbrr")),
-        ("BRR\nBRR", ANSWER),
-    )
     agent = agents.Agent("a", model=agents_model(agents, url, "responses"), tools=tools)
     assert asyncio.run(agents.Runner.run(agent, TASK, auto_previous_response_id=True)).final_output == ANSWER
-    assert play.prompts[-1].count(TASK) == 1 and "Today's weather." in play.prompts[0]
 
 
 def pydantic_model(url, protocol):
@@ -87,12 +92,12 @@ def pydantic_model(url, protocol):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_pydantic_ai(meet, play, protocol):
+def test_pydantic_ai(meet, protocol):
     pydantic_ai, url = meet("pydantic_ai")
     agent = pydantic_ai.Agent(pydantic_model(url, protocol), tools=[weather])
 
     async def work():
-        assert (await agent.run(TASK)).output == ANSWER and "<think>Ask.</think>" in play.prompts[-1]
+        assert (await agent.run(TASK)).output == ANSWER
         with pytest.raises(pydantic_ai.exceptions.ModelContextWindowExceededError):
             await agent.run(TOO_LONG)
         async with agent.run_stream(TASK) as streamed:

@@ -220,21 +220,22 @@ def test_an_overflow_has_the_words_and_the_code_that_clients_look_for(served):
     )
 
 
-def test_codex_is_asked_once_to_compact_and_else_told_of_the_failure(served):
+def test_codex_is_told_the_true_count_then_one_past_any_window_and_else_of_the_failure(served):
     overflows, history = CodexOverflows(), [user("Hi"), message("assistant", "Yes?"), user("More.")]
 
     def told(items, headers=None, **fields):
         body = served.exchange(Responses, CODEX | {"input": items, "stream": True} | fields)._body
         assert is_codex(headers or {}, body)
-        last = sse(overflows.refusal(headers or {}, body, "Full."))[-1]
+        last = sse(overflows.refusal(headers or {}, body, ContextLengthError(5000, 4096)))[-1]
         assert last["response"]["error"]["code"] == "context_length_exceeded"
-        return last["type"], last["response"].get("end_turn")
+        return last["type"], last["response"].get("end_turn"), last["response"]["usage"]["total_tokens"]
 
-    failed = ("response.failed", None)
+    failed = ("response.failed", None, 5000)
     assert told(history[:1]) == failed
     assert told(history, client_metadata={"x-codex-turn-metadata": '{"request_kind": "compaction"}'}) == failed
     assert told(history, {"originator": "codex_cli_rs"}, client_metadata=None) == failed
-    assert [told(history), told(history)] == [("response.completed", False), failed]
+    asked = [("response.completed", False, total) for total in (5000, 100_000_000)]
+    assert [told(history) for _ in range(3)] == [*asked, failed]
 
 
 @pytest.mark.parametrize(

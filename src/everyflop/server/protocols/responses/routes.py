@@ -84,7 +84,7 @@ def _prepare(request: web.Request, body: ResponsesRequest, earlier: bytes) -> _P
         exchange = Responses(request.app[SERVICE].model, with_headers(body, request), items)
     except RequestError as error:
         if to_codex and isinstance(error, ContextLengthError):
-            return web.Response(body=state.codex.refusal(request.headers, body, str(error)), headers=STREAM_HEADERS)
+            return web.Response(body=state.codex.refusal(request.headers, body, error), headers=STREAM_HEADERS)
         raise ApiError.of(error, Responses.field_name) from error
     exchange.id = response_id
     exchange.response |= {"id": response_id, "store": is_stored}
