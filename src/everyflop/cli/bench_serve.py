@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 from typer import Option
 
+from everyflop.cli.goodput import limits_ms
 from everyflop.core.errors import EveryflopError, InputError
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def serve(
             trace=str(trace) if trace else None,
             trace_speed=trace_speed,
             max_model_len=max_model_len,
-            goodput=_limits(goodput or []),
+            goodput=limits_ms(goodput or []),
             repeats=repeats,
             num_warmups=num_warmups,
             seed=seed,
@@ -166,14 +167,6 @@ def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list
         return [None if part.strip() == "inf" else kind(part) for part in (text or "inf").split(",")]
     except ValueError as error:
         raise InputError(f"{flag} takes a number, or several between commas, not {text!r}.") from error
-
-
-def _limits(texts: list[str]) -> dict[str, float]:
-    pairs = [pair.partition(":") for text in texts for pair in text.replace(",", " ").split()]
-    try:
-        return {name.lower(): float(value.removesuffix("ms")) for name, _, value in pairs}
-    except ValueError as error:
-        raise InputError(f"--goodput takes limits in ms, like ttft:200,tpot:20, not {' '.join(texts)!r}.") from error
 
 
 def _json_object(text: str) -> dict[str, Any]:

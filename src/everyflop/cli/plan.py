@@ -2,11 +2,13 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from everyflop.cli.goodput import limits_ms
+from everyflop.core.errors import InputError
 from everyflop.hardware.datasheets import DATASHEETS, find_datasheet
 from everyflop.support.files import write_json
 
@@ -14,6 +16,10 @@ app = typer.Typer(add_completion=False)
 
 FORMAT = "everyflop-plan"
 VERSION = 1
+
+
+def _splitting(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Prefill and decode")
 
 
 @app.command()
@@ -32,13 +38,21 @@ def plan(
     output_len: Annotated[int | None, Option(help="Output tokens. Default: 128.", min=1)] = None,
     concurrency: Annotated[list[int] | None, Option(help="Give the ceilings for this many users.", min=1)] = None,
     gpu_memory_utilization: Annotated[float, Option(help="The share of memory that the engine takes.")] = 0.92,
+    trace: Annotated[Path | None, _splitting("An Azure, Mooncake or ShareGPT file: should its fleet be split?")] = None,
+    goodput: Annotated[list[str] | None, _splitting("Limits in ms: ttft:1000,tpot:30,itl:100,e2el:20000.")] = None,
+    gpus: Annotated[int | None, _splitting("GPUs in the fleet. Default: 8 replicas.")] = None,
+    attainment: Annotated[float, _splitting("The share of requests that must meet the limits.")] = 0.9,
+    efficiency: Annotated[float, _splitting("The share of the datasheet's rates that steps reach.")] = 0.7,
+    kv_link_gb_s: Annotated[float | None, _splitting("GB/s of KV into each GPU. Default: half its link's.")] = None,
     sources: Annotated[bool, Option("--sources", help="List the datasheet's figures and their sources.")] = False,
     json_path: Annotated[Path | None, Option("--json", help="Save the plan.")] = None,
 ) -> None:
     """Say whether a model fits, for how many users, and the most that the GPUs could deliver."""
+    from everyflop.bench.load.traces import read_trace
+    from everyflop.bench.planning.disaggregation import MOST_REQUESTS, Targets, advise
     from everyflop.bench.planning.footprint import read_footprint
     from everyflop.bench.planning.plan import Deployment, make_plan
-    from everyflop.bench.planning.printing import print_plan, print_sources
+    from everyflop.bench.planning.printing import print_advice, print_plan, print_sources
     from everyflop.bench.saved import read_all_reduce
 
     sheet = find_datasheet(gpu)
@@ -49,8 +63,18 @@ def plan(
     result = make_plan(
         deployment, input_len or min(1024, half_context), output_len or min(128, half_context), concurrency
     )
+    advice = None
+    if trace:
+        link_gb_s = sheet.link_gb_s / 2 if kv_link_gb_s is None else kv_link_gb_s
+        targets = Targets(limits_ms(goodput or []), 8 * tp if gpus is None else gpus, attainment, efficiency, link_gb_s)
+        advice = advise(deployment, read_trace(trace, MOST_REQUESTS), targets)
+    elif goodput or gpus is not None:
+        raise InputError("--goodput and --gpus plan a fleet for a trace. Give --trace with them.")
     print_plan(result, deployment)
+    if advice:
+        print_advice(advice, deployment.tp)
     if sources:
         print_sources(sheet)
     if json_path:
-        write_json(json_path, {"format": FORMAT, "version": VERSION, "model": model} | asdict(result))
+        saved = {"format": FORMAT, "version": VERSION, "model": model} | asdict(result)
+        write_json(json_path, saved | ({"disaggregation": asdict(advice)} if advice else {}))

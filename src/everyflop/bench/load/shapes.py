@@ -1,6 +1,6 @@
 """A request before it has words: its lengths, its time, and what it shares with others."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 
@@ -15,14 +15,18 @@ class Shape:
     turns: tuple[tuple[str, str], ...] = ()
 
 
-def shareable_tokens(shapes: Sequence[Shape]) -> int:
-    """The prompt tokens that an unbounded cache, empty at the start, could serve."""
+def shared_prefixes(shapes: Sequence[Shape]) -> Iterator[int]:
+    """For each prompt, the tokens that an unbounded cache, empty at the start, could serve."""
     seen: set[Hashable] = set()
-    total = 0
     for shape in shapes:
+        total = 0
         for block, tokens in shape.blocks:
             if block not in seen:
                 break
             total += tokens
         seen.update(block for block, _ in shape.blocks)
-    return total
+        yield total
+
+
+def shareable_tokens(shapes: Sequence[Shape]) -> int:
+    return sum(shared_prefixes(shapes))
