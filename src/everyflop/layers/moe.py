@@ -67,7 +67,8 @@ class Experts:
         tiles, chip = batch.adapter_tiles, kernel_chip(x, "moe")
         shared, shared_gate = self._shared(x, batch)
         reordered = self.gate_up.column_order is not None or self.down.column_order is not None
-        if chip and len(x) == 1 and tiles is None and not (self.repeatable or reordered) and suits(self.down.matrices):
+        alone = len(x) == 1 and tiles is None and not (self.repeatable or reordered)
+        if chip and alone and suits(self.gate_up.matrices, self.down.matrices):
             matrices = self.gate_up.matrices, self.gate_up.gating or Gating(), self.down.matrices
             routed = self.logits(x), self.routing, batch.kv_slots
             return expert_gemv(chip, x, self.norm, *routed, *matrices, shared, shared_gate, out, accumulate)

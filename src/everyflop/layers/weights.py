@@ -9,6 +9,8 @@ from torch import Tensor
 from everyflop.kernels.elementwise.norm import Norm, rms_norm
 from everyflop.kernels.gemm import repeatable
 from everyflop.kernels.gemm.epilogue import Epilogue
+from everyflop.kernels.gemm.gguf_layout import Layout
+from everyflop.kernels.gemm.gguf_linear import gguf_linear
 from everyflop.kernels.gemm.hopper_gemm import block_forms
 from everyflop.kernels.gemm.linear import dense_linear, packed_linear, scaled_linear, write_reference
 from everyflop.kernels.gemm.packing import Packed, pack
@@ -113,6 +115,29 @@ class PackedWeight:
         if self.repeatable:
             return repeatable.packed_linear(x, self.packed, norm, epilogue)
         packed_linear(x, self.packed, norm, epilogue, self.nvfp4_inputs)
+
+
+@dataclass(frozen=True)
+class GgufWeight:
+    """Runs of rows in GGUF's block types, as `gguf_layout.py` packs them."""
+
+    packed: Tensor
+    layout: Layout
+    column_order: Tensor | None = None
+    repeatable: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.layout.rows
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes
+
+    def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
+        if self.column_order is not None:
+            x, norm = (rms_norm(x, norm) if norm else x).index_select(1, self.column_order), None
+        gguf_linear(x, self.packed, self.layout, norm, epilogue, self.repeatable)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ inline u32 shared_address(const void* pointer) {
 }
 
 inline u32 pack_halves(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
+inline float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float load_early(const float* address) { return *address; }
 inline Chunk load_fresh(const Chunk* address) {
@@ -44,6 +45,11 @@ inline Chunk load_fresh(const Chunk* address) {
 inline Chunk load_once(const Chunk* address) { return load_fresh(address); }
 template <int COUNT>
 void load_words(u32 (&words)[COUNT], const u32* address) { memcpy(words, address, sizeof words); }
+inline float load_from_l2(const float* address) { return *address; }
+inline void prefetch_range(const void* address, int bytes) {
+  machine::require(bytes > 0 && (u64(address) | bytes) % 16 == 0, "a misaligned prefetch");
+}
+inline void __threadfence() {}
 inline void await_inputs() {}
 inline u32 and_or(u32 a, u32 b, u32 c) { return a & b | c; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }

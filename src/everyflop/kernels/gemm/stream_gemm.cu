@@ -2,6 +2,7 @@
 // shared memory and no barrier on the way. A block owns a few rows, and its warps take turns along them.
 //
 // The norm before the GEMM costs no pass of its own: its weights multiply the input, and its divisor the result.
+#include "activation.cuh"
 #include "streamed_weights.cuh"
 
 constexpr int ROWS = 8 * Weights::ROWS_PER_LANE, TOKENS = 8 * TOKEN_TILES;
@@ -70,12 +71,6 @@ struct Sums {
     }
   }
 };
-
-// The constants are those of activation.py, times log2(e).
-DEVICE float activated(float gate) {
-  const float exponent = GATE == 2 ? 2.302208198f * gate * (1 + 0.044715f * gate * gate) : 1.442695041f * gate;
-  return gate / (1 + fast_exp2(-exponent));
-}
 
 KERNEL(32 * WARPS, BLOCKS_PER_SM)
 stream_gemm(const Chunk* x, int tokens, const Chunk* values, const void* scales, const u32* zeros,

@@ -24,9 +24,9 @@ EARLY_STEPS = 3
 LARGEST_PACKED_MATRIX = 1 << 23
 
 
-def suits(down: ExpertWeights) -> bool:
+def suits(gate_up: ExpertWeights, down: ExpertWeights) -> bool:
     fits = not down.packed or down.shape[1] * down.shape[2] <= LARGEST_PACKED_MATRIX
-    return fits and not avoids("moe/expert_gemv")
+    return fits and not (gate_up.layout or down.layout or avoids("moe/expert_gemv"))
 
 
 def choose_tiles(down: ExpertWeights, top_k: int) -> tuple[GemvTile, GemvTile]:

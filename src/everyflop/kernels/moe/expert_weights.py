@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from everyflop.kernels.gemm.gguf_layout import Layout, unpack_reference
 from everyflop.kernels.gemm.packing import FP4_VALUES
 from everyflop.kernels.gemm.unpacking import WEIGHT_ONLY_FP8, pair_scale, scale_pairs
 
@@ -26,6 +27,9 @@ class ExpertWeights(NamedTuple):
 
     With 4 bits, `values` is int32 [experts, k / 32, n, 4], and `scale` and `zeros` are [experts, groups, n], of the
     types in `Packed`. `row_scale` and `bias` are [experts, n].
+
+    With a `layout`, `values` is uint8 [experts, bytes]: a GGUF matrix each, scales and all. Gate and up of different
+    types are its two parts. Its kernels split K by the size of the batch, unless it is `repeatable`.
     """
 
     values: Tensor
@@ -34,6 +38,8 @@ class ExpertWeights(NamedTuple):
     row_scale: Tensor | None = None
     bias: Tensor | None = None
     fp4: bool = False
+    layout: Layout | None = None
+    repeatable: bool = False
 
     @property
     def packed(self) -> bool:
@@ -45,6 +51,8 @@ class ExpertWeights(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        if self.layout:
+            return len(self.values), self.layout.rows, self.layout.columns
         experts, first, second = self.values.shape[:3]
         return (experts, second, first * RUN) if self.packed else (experts, first, second)
 
@@ -60,6 +68,9 @@ class ExpertWeights(NamedTuple):
     def matrix(self, expert: int) -> Tensor:
         """[n, k], in float32 if it is quantised."""
         values = self.values[expert]
+        if self.layout:
+            parts = unpack_reference(values, self.layout).unflatten(0, (len(self.layout.parts), -1))
+            return parts.transpose(0, 1).flatten(0, 1)
         if self.scale is None:
             return values
         scale = self.scale[expert]

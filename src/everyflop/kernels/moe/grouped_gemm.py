@@ -12,9 +12,11 @@ from torch import Tensor
 
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.elementwise.norm import quantize_rows, quantize_rows_reference
+from everyflop.kernels.gemm.gguf_linear import gguf_chip
 from everyflop.kernels.gemm.unpacking import FP4_SHORTFALL, add_gemm, widen_weights
 from everyflop.kernels.moe.expert_weights import RUN, ExpertWeights, unpack_tile
 from everyflop.kernels.moe.gating import Gating, apply_gate, gate_reference
+from everyflop.kernels.moe.gguf_experts import gguf_grouped_gemm
 from everyflop.kernels.moe.routing import Groups
 from everyflop.kernels.runtime.launch import await_inputs, kernel_chip, launch
 
@@ -240,9 +242,12 @@ def grouped_gemm(
     (experts, n, k), tokens = matrices.shape, groups.pairs.shape[1]
     pairs = tokens * groups.top_k
     out = x.new_empty(pairs, n // (2 if gating else 1)) if out is None else out
-    chip, x_scale = kernel_chip(x, "moe"), None
+    chip, x_scale = (gguf_chip if matrices.layout else kernel_chip)(x, "moe"), None
     if chip is None:
         grouped_gemm_reference(x, matrices, groups, out, gating, addend)
+        return out
+    if matrices.layout:
+        gguf_grouped_gemm(chip, x, matrices, groups, out, gating, addend)
         return out
     if matrices.rounds_inputs:
         x, x_scale = quantize_rows(x, matrices.values.dtype, None, matrices.group if matrices.group < k else None)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -18,7 +18,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.jit import create_function_from_signature
 
 from everyflop.hardware.chip import Chip, chip_of
-from everyflop.kernels.runtime.driver import prefer_shared_share
+from everyflop.kernels.runtime.driver import CudaKernel, prefer_shared_share
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 INTERPRETER = Chip("Triton interpreter", 89, 4, 101_376)
@@ -127,12 +127,19 @@ def compiling_for(chip: Chip) -> Iterator[list[Any]]:
 @contextmanager
 def compiling_ahead() -> Iterator[None]:
     """Compile each launch for this GPU, on every core, and run nothing."""
-    with (
-        ThreadPoolExecutor() as pool,
-        triton.AsyncCompileMode(pool),
-        intercepting(None, lambda kernel, args, meta: kernel.run(*args, grid=(1,), warmup=True, **meta)),
-    ):
+    binaries: dict[CudaKernel, Future[Any]] = {}
+
+    def begin(kernel: Any, args: tuple[Any, ...], meta: dict[str, Any]) -> None:
+        if not isinstance(kernel, CudaKernel):
+            kernel.run(*args, grid=(1,), warmup=True, **meta)
+        elif kernel not in binaries:
+            binaries[kernel] = pool.submit(kernel.binary)
+
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool), intercepting(None, begin):
         yield
+    for kernel, binary in binaries.items():
+        binary.result()
+        kernel.run(grid=(1,), warmup=True)
 
 
 @cache

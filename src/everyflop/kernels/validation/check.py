@@ -18,6 +18,7 @@ from everyflop.kernels.validation.attention_cases import attention_engine_cases
 from everyflop.kernels.validation.case import Case, Draw
 from everyflop.kernels.validation.encoder_cases import encoder_cases
 from everyflop.kernels.validation.engine_cases import engine_cases
+from everyflop.kernels.validation.gguf_cases import gguf_cases
 from everyflop.kernels.validation.hopper_gemm_cases import layer_gemm_cases
 from everyflop.kernels.validation.library_cases import library_cases
 from everyflop.kernels.validation.moe_cases import expert_cases
@@ -52,6 +53,7 @@ class Launch(NamedTuple):
 
 def cases_in_engine(chip: Chip) -> list[Case]:
     cases = delta_cases() + engine_cases(chip) + stream_cases() + weight_only_cases() + list(SAMPLING_CASES)
+    cases += gguf_cases()
     return cases + attention_engine_cases(chip) + layer_gemm_cases(chip) + expert_cases(chip) + encoder_cases()
 
 

@@ -30,6 +30,7 @@ _NEEDS = {
     **dict.fromkeys(("latent_attention", "latent_append", "head_gemm", "head_adapters"), "latent"),
     **dict.fromkeys(("layer_norm", "activated_linear", "encoder_attention"), "encoder"),
     "add_adapters": "adapters",
+    **dict.fromkeys(("gguf_linear", "gguf_experts"), "gguf"),
 }
 
 

@@ -106,10 +106,10 @@ def _expert_linear(loader: ModuleLoader, linear_specs: Sequence[LinearSpec], gat
         whole = torch.cat(present)
         return torch.cat([whole] * -(-len(linear_specs) // len(read)))[: len(linear_specs)] if repeats else whole
 
-    values, *rest = map(joined, zip(*(matrices[:-1] for matrices in batches), strict=True))
+    values, *rest = map(joined, zip(*(matrices[:5] for matrices in batches), strict=True))
     assert values is not None
     scale, zeros, row_scale, bias = rest
-    matrices = ExpertWeights(values, scale, zeros, row_scale, bias, batches[0].fp4)
+    matrices = batches[0]._replace(values=values, scale=scale, zeros=zeros, row_scale=row_scale, bias=bias)
     banks = _banks(loader, matrices, len(linear_specs[0].parts))
     if all(order is None for order in orders):
         return ExpertLinear(matrices, gating, None, banks)

@@ -25,11 +25,15 @@ DEVICE u32 pack_halves(float low, float high) {
   return pair;
 }
 
-DEVICE float from_half(u16 bits) {
-#ifdef FLOAT16
+DEVICE float from_float16(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
+}
+
+DEVICE float from_half(u16 bits) {
+#ifdef FLOAT16
+  return from_float16(bits);
 #else
   return to_float({bits});
 #endif
@@ -73,6 +77,20 @@ DEVICE Chunk load_fresh(const Chunk* address) {
                : "=r"(chunk.pairs[0]), "=r"(chunk.pairs[1]), "=r"(chunk.pairs[2]), "=r"(chunk.pairs[3])
                : "l"(address));
   return chunk;
+}
+
+// For what another block of this kernel wrote.
+DEVICE float load_from_l2(const float* address) {
+  float value;
+  asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(address));
+  return value;
+}
+
+// Starts moving `bytes` into L2. Both arguments are multiples of 16. It pays only under dependent launch.
+DEVICE void prefetch_range(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
 }
 
 // As in launch.py: lets the next kernel start, and waits for the previous one to end.

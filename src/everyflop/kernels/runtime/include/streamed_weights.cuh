@@ -3,19 +3,7 @@
 // A lane has two runs of 8 columns, 32 apart, in each of ROWS_PER_LANE rows. A sum does not care about the order of its
 // terms, so the columns go to the tensor cores as they come, and the input's are ordered to match.
 #pragma once
-#include "ptx.cuh"
-
-#ifdef FLOAT16
-constexpr int MANTISSA_BITS = 10, EXPONENT_BIAS = 15;
-#else
-constexpr int MANTISSA_BITS = 7, EXPONENT_BIAS = 127;
-#endif
-
-DEVICE constexpr u32 both_halves(u32 bits) { return bits * 0x10001; }
-DEVICE constexpr u32 two_to_the(int power) { return both_halves((EXPONENT_BIAS + power) << MANTISSA_BITS); }
-constexpr u32 ONES = two_to_the(0), MINUS_ZEROS = both_halves(0x8000);
-
-DEVICE u32 multiply_pairs(u32 a, u32 b) { return multiply_add_pairs(a, b, MINUS_ZEROS); }
+#include "half_pairs.cuh"
 
 struct Matrix {
   const Chunk* values;

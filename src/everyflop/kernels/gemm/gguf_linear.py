@@ -1,0 +1,44 @@
+"""A linear layer on a GGUF matrix, and the choice of the kernel that computes it."""
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from everyflop.hardware.chip import Chip
+from everyflop.kernels.elementwise.norm import Norm, rms_norm
+from everyflop.kernels.gemm.epilogue import Epilogue
+from everyflop.kernels.gemm.gguf_gemm import MAX_TILE_TOKENS, choose_tile, expand, gguf_gemm
+from everyflop.kernels.gemm.gguf_layout import Layout, unpack_reference
+from everyflop.kernels.gemm.linear import dense_linear, dense_linear_reference
+from everyflop.kernels.runtime.launch import INTERPRETER, kernel_chip
+
+# Past these, the matrix is expanded for a 16-bit GEMM. Hopper's is so much the faster that it pays sooner.
+MAX_UNPACKED_TOKENS, MAX_UNPACKED_TOKENS_ON_HOPPER = 1024, 384
+
+
+def gguf_chip(x: Tensor, folder: str) -> Chip | None:
+    """The kernels are CUDA C++, which Triton's interpreter cannot run, and take only 16-bit inputs."""
+    chip = kernel_chip(x, folder)
+    return None if chip is INTERPRETER or x.element_size() != 2 else chip
+
+
+def gguf_linear(
+    x: Tensor, packed: Tensor, layout: Layout, norm: Norm | None, epilogue: Epilogue, repeatable: bool = False
+) -> None:
+    """`epilogue(norm(x) @ matrix.T)`. If `repeatable`, the order of a token's sum follows from the matrix alone."""
+    if (chip := gguf_chip(x, "gemm")) is None:
+        return dense_linear_reference(x, unpack_reference(packed, layout).to(x.dtype), norm, epilogue)
+    most = MAX_UNPACKED_TOKENS_ON_HOPPER if chip.has_wgmma else MAX_UNPACKED_TOKENS
+    # The head, whose result is float32, is too large to expand.
+    if len(x) > most and epilogue.out.dtype == x.dtype and not repeatable:
+        matrix = x.new_empty(layout.rows, layout.columns)
+        expand(chip, packed, layout, matrix)
+        return dense_linear(x, matrix, norm, epilogue)
+    tile = choose_tile(chip, MAX_TILE_TOKENS if repeatable else len(x), layout)
+    if repeatable:
+        tile = tile._replace(tokens=min(tile.tokens, max(next_power_of_2(len(x)), 8)))
+    # Before the norm divides it, the weighted input could overflow float16.
+    fuses = tile.tokens == 1 and x.dtype == torch.bfloat16
+    if norm and not (fuses and tile.shared_bytes(layout, 4) <= chip.shared_memory_bytes):
+        x, norm = rms_norm(x, norm), None
+    gguf_gemm(chip, x.contiguous(), packed, layout, norm, epilogue, tile)
