@@ -65,7 +65,7 @@ def test_answer_is_the_apis_and_the_speed_goes_to_stderr(everyflop, tiny):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        (["x" * 600], "the context holds 512"),
+        (["x" * 600], "the maximum context length is 512"),
         (["Hi", "--dtype", "int3"], "dtype must be one of"),
         (["Hi", "--temperature", "-1"], "temperature"),
         (["Hi", "--model", "./nowhere"], "not a folder"),
@@ -78,6 +78,13 @@ def test_bad_input_is_one_line_and_a_failing_status(everyflop, tiny, arguments, 
     status, out, err = everyflop("generate", "--model", tiny, *arguments)
     assert (status > 0, out, len(err.splitlines())) == (True, "", 1)
     assert named in err
+
+
+@pytest.mark.parametrize("command", [("generate", "x" * 100), ("chat",)])
+def test_the_flags_that_say_how_to_load_a_model_reach_it(everyflop, tiny, command):
+    shorter = ("--hf-overrides", '{"max_position_embeddings": 64}', "--chat-template", "{{ messages[0].content }}")
+    _, _, errors = everyflop(*command, "--model", tiny, *shorter, stdin="x" * 100)
+    assert "has 100 tokens, and the maximum context length is 64" in errors
 
 
 def test_failed_download_is_one_line(everyflop, monkeypatch):

@@ -44,7 +44,7 @@ def test_request_that_can_never_fit_is_refused_and_others_finish(tiny):
         1,
         30,
     ]
-    with pytest.raises(EveryflopError, match="has 300 tokens and the context holds 256"):
+    with pytest.raises(EveryflopError, match="has 300 tokens, and the maximum context length is 256"):
         tokens(small, [random_ids(300)], exactly(1))
 
 

@@ -6,6 +6,7 @@ import re
 import jsonschema
 import pytest
 
+from everyflop.server.protocols.responses.harmony_messages import harmony_messages
 from tests.frontend.families import FAMILIES, save_family_tokenizer, written_answer
 from tests.server.running import running_server
 from tests.server.scripted_engine import say
@@ -137,3 +138,17 @@ def test_an_image_or_audio_gets_a_400_that_says_why_on_every_route(script_folder
             status, answer = server.call(path, body)
             reasons = "only the text model is loaded|which cannot be read"
             assert status == 400 and re.search(reasons, answer["error"]["message"]), (body, answer)
+
+
+def test_harmony_text_comes_back_as_its_messages():
+    text = written_answer("openai", "Why?", "So.", CALLS[:1]) + "<|call|>"
+    text += "<|start|>functions.weather to=assistant<|channel|>commentary<|message|>Rain.<|end|><|start|>assistant"
+    found = [
+        (one["role"], one["channel"], one["recipient"], one["content"][0]["text"]) for one in harmony_messages(text)
+    ]
+    assert found == [
+        ("assistant", "analysis", None, "Why?"),
+        ("assistant", "commentary", None, "So."),
+        ("assistant", "commentary", "functions.weather", json.dumps(CALLS[0][1])),
+        ("tool", "commentary", "assistant", "Rain."),
+    ]

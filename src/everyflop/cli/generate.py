@@ -18,6 +18,11 @@ from everyflop.frontend.images.parts import ImageSource
 
 app = typer.Typer(add_completion=False)
 
+_DECIDING_WHEN_SET = (
+    *("config_format", "tokenizer_mode", "hf_overrides", "rope_scaling", "tokenizer", "chat_template"),
+    "default_chat_template_kwargs",
+)
+
 
 @app.command()
 def generate(
@@ -39,6 +44,15 @@ def generate(
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     load_format: options.LoadFormat = "auto",
+    config_format: options.ConfigFormat = "auto",
+    tokenizer_mode: options.TokenizerMode = "auto",
+    download_dir: options.DownloadDir = None,
+    hf_overrides: options.HfOverrides = None,
+    rope_scaling: options.RopeScaling = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
+    default_chat_template_kwargs: options.TemplateKwargs = None,
+    tensor_parallel_size: options.TensorParallelSize = 1,
     quantization: options.Quantization = None,
     kv_cache_dtype: options.KVCacheDtype = "auto",
     max_model_len: options.MaxModelLen = None,
@@ -111,6 +125,10 @@ def _answer_file(context: typer.Context, source: Path, target: Path, params: Sam
             "seed",
         )
         settings = [raw, params.stop_strings, *(context.params[name] for name in names)]
+        # Only when set, so that a file which was begun before they existed can be resumed.
+        settings += [
+            (name, value) for name in _DECIDING_WHEN_SET if (value := context.params[name]) not in (None, "auto")
+        ]
         with AnswerFile(target, entries, settings, _say) as answers:
             if answers.pending:
                 llm = options.open_llm(context)

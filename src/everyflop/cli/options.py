@@ -9,6 +9,7 @@ import typer
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import InputError
+from everyflop.frontend.config import FrontendConfig
 
 if TYPE_CHECKING:
     from everyflop.api.llm import LLM
@@ -26,7 +27,16 @@ Model = Annotated[str, typer.Option(help="A Hub id or a folder.")]
 Revision = Annotated[str | None, _engine("A branch, tag or commit on the Hub.")]
 Dtype = Annotated[str, _engine("auto, bfloat16, float16 or float32.")]
 Device = Annotated[str, _engine("auto, cuda or cpu.")]
-LoadFormat = Annotated[str, _engine("auto, or dummy for random weights.")]
+LoadFormat = Annotated[str, _engine("auto, safetensors, mistral, or dummy for random weights.")]
+ConfigFormat = Annotated[str, _engine("auto, hf, or mistral for params.json.")]
+TokenizerMode = Annotated[str, _engine("auto, hf, or mistral for tekken.json.")]
+DownloadDir = Annotated[str | None, _engine("For files from the Hub, in place of its cache.")]
+HfOverrides = Annotated[str | None, _engine("Values that replace the config's, as a JSON object.")]
+RopeScaling = Annotated[str | None, _engine("The config's rope_scaling, as a JSON object.")]
+Tokenizer = Annotated[str | None, _engine("A Hub id or a folder, in place of the model's tokenizer.")]
+ChatTemplate = Annotated[str | None, _engine("A Jinja file, or the template itself.")]
+TemplateKwargs = Annotated[str | None, _engine('Variables for the template, such as {"enable_thinking": false}.')]
+TensorParallelSize = Annotated[int, _engine("GPUs that share each layer.")]
 Quantization = Annotated[str | None, _engine("fp8 quantises while loading. Dummy weights also take w4a16 and nvfp4.")]
 KVCacheDtype = Annotated[str, _engine("auto, or fp8 to halve the cache.")]
 MaxModelLen = Annotated[int | None, _engine("The context, in tokens.")]
@@ -66,9 +76,9 @@ def config_fields(config: Any, flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def open_llm(context: typer.Context) -> "LLM":
-    """Start the engine from those of the command's parameters that are named like fields of EngineConfig."""
+    """Start the engine from those of the command's parameters that are named like fields of a config."""
     settings = config_fields(EngineConfig, context.params)
     EngineConfig(**settings)  # A mistyped value is refused before torch is imported.
     from everyflop.api.llm import LLM
 
-    return LLM(**settings)
+    return LLM(**settings, **config_fields(FrontendConfig, context.params))

@@ -29,8 +29,8 @@ class ContextLengthError(RequestError):
 
     def __init__(self, prompt_tokens: int, limit: int, exact: bool = True) -> None:
         super().__init__(
-            f"The prompt has {'' if exact else 'about '}{prompt_tokens:,} tokens and the context holds {limit:,}, "
-            "answer included. Shorten it or raise --max-model-len.",
+            f"The prompt has {'' if exact else 'about '}{prompt_tokens:,} tokens, and the maximum context length is "
+            f"{limit:,}, answer included. Shorten it or raise --max-model-len.",
             "prompt",
         )
         self.prompt_tokens, self.limit, self.exact = prompt_tokens, limit, exact

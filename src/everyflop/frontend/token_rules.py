@@ -20,9 +20,12 @@ def token_rules(params: SamplingParams, tokenizer: Tokenizer | None) -> TokenRul
     return TokenRules(allowed, _banned_sequences(params.bad_words, tokenizer) if params.bad_words and tokenizer else [])
 
 
-def reasoning_budget(tokens: int, tokenizer: Tokenizer, reasoning: ReasoningFormat, is_open: bool) -> ReasoningBudget:
+def reasoning_budget(
+    tokens: int, tokenizer: Tokenizer, reasoning: ReasoningFormat, is_open: bool, ending: str | None = None
+) -> ReasoningBudget:
+    """`ending` is written in place of the bare closing marker."""
     opening, closing = _opening(reasoning), reasoning.closing
-    closing_ids = tokenizer.encode(closing, add_special_tokens=False)
+    closing_ids = tokenizer.encode(ending or closing, add_special_tokens=False)
     # SentencePiece puts a space before any text.
     closing_ids = (
         closing_ids[1:] if len(closing_ids) > 1 and tokenizer.token_text(closing_ids[0]) == " " else closing_ids

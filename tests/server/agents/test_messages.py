@@ -177,3 +177,14 @@ def test_an_overflow_has_anthropics_words_and_a_gap_between_the_numbers(served):
 def test_a_refusal_names_the_cause(served, fields, words):
     with pytest.raises(RequestError, match=re.escape(words)):
         served.exchange(Messages, {"messages": [user("Hi")], "max_tokens": 1} | fields)
+
+
+def test_structured_output_is_the_first_block_unless_thinking_is_asked_for(served, play):
+    def turns_thinking_off(server, **fields):
+        shape = {"format": {"type": "json_schema", "schema": CITY}}
+        body = {"max_tokens": 9, "messages": [user("Hi")], "output_config": shape} | fields
+        return server.exchange(Messages, body).job.texts[0].endswith("<think></think>")
+
+    assert turns_thinking_off(served) and not turns_thinking_off(served, output_config={})
+    assert not turns_thinking_off(served, thinking={"type": "adaptive"})
+    assert not turns_thinking_off(InProcess(play.folder, reasoning_parser="qwen3"))

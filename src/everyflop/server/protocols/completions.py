@@ -28,7 +28,7 @@ class CompletionRequest(CompletionFields, kw_only=True):
 
 def _each_prompt(prompt: Any) -> list[str | list[int]]:
     if prompt is None:
-        raise RequestError("prompt is required.", "prompt")
+        raise RequestError("Either prompt or prompt_embeds must be provided and non-empty.", "prompt")
     if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
         return [prompt]
     if any(isinstance(one, int) for one in prompt):

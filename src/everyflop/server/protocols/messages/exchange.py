@@ -6,12 +6,15 @@ from typing import Any
 import msgspec
 
 from everyflop.core.errors import ContextLengthError
+from everyflop.frontend.chat_format import Conversation
 from everyflop.frontend.choice import Choice, Update
+from everyflop.frontend.formats import HARMONY
 from everyflop.frontend.generation import Usage
 from everyflop.frontend.parsers.pieces import Piece
 from everyflop.server.errors import OVERFLOW, ApiError
 from everyflop.server.exchange import Exchange, new_id, typed_event
 from everyflop.server.protocols.messages.request import CountTokensRequest, MessagesRequest, conversation_of
+from everyflop.server.protocols.sampling_fields import ResponseFormat
 from everyflop.server.served_model import ServedModel
 
 _DELTAS = {
@@ -21,9 +24,23 @@ _DELTAS = {
 }
 
 
+def _output_format(body: CountTokensRequest) -> ResponseFormat | None:
+    return (body.output_config and body.output_config.format) or body.output_format
+
+
+def _conversation(model: ServedModel, body: CountTokensRequest) -> Conversation:
+    """Anthropic's clients read structured output from the first block, unless they have asked for thinking."""
+    conversation, config = conversation_of(body), model.config
+    is_decided = config.reasoning_parser or "enable_thinking" in config.default_chat_template_kwargs
+    # gpt-oss would only think less.
+    if _output_format(body) and not is_decided and model.chat_format.tool_format is not HARMONY:
+        conversation.template_variables.setdefault("enable_thinking", False)
+    return conversation
+
+
 def count_tokens(model: ServedModel, body: CountTokensRequest) -> dict[str, Any]:
     model.resolve_name(body.model)
-    count = len(model.encode_chat(conversation_of(body)))
+    count = len(model.encode_chat(_conversation(model, body)))
     return {"input_tokens": count, "context_management": {"original_input_tokens": count}}
 
 
@@ -32,13 +49,12 @@ class Messages(Exchange):
 
     def __init__(self, model: ServedModel, body: MessagesRequest) -> None:
         super().__init__(model, body)
-        output_format = (body.output_config and body.output_config.format) or body.output_format
         budget = body.thinking.budget_tokens if body.thinking and body.thinking.is_on else None
         params = body.sampling_params(
-            model, output_format, body.max_tokens, stop=body.stop_sequences, thinking_token_budget=budget
+            model, _output_format(body), body.max_tokens, stop=body.stop_sequences, thinking_token_budget=budget
         )
         try:
-            self.job = model.chat_job(conversation_of(body), params, body.prompt_options())
+            self.job = model.chat_job(_conversation(model, body), params, body.prompt_options())
         except ContextLengthError as error:
             raise _too_long(error) from error
         self.id = f"msg_{body.request_id}" if body.request_id else new_id("msg_")

@@ -11,10 +11,12 @@ import msgspec
 from everyflop.core.errors import ContextLengthError, RequestError
 from everyflop.core.sampling import SamplingParams
 from everyflop.frontend.choice import Update
+from everyflop.frontend.formats import HARMONY
 from everyflop.frontend.generation import Usage
 from everyflop.server.errors import ApiError
 from everyflop.server.exchange import Exchange
 from everyflop.server.protocols.openai_common import openai_wording
+from everyflop.server.protocols.responses.harmony_messages import harmony_messages
 from everyflop.server.protocols.responses.history import History, cut_points, from_item
 from everyflop.server.protocols.responses.output import Events, Output
 from everyflop.server.protocols.responses.request import InputItem, ResponsesRequest
@@ -113,8 +115,8 @@ class Responses(Exchange):
         self.response["incomplete_details"] = {"reason": "max_output_tokens"} if self._cut_short else None
         if self._body.enable_response_messages:
             prompt = self.model.need_tokenizer("input").decode(self.job.prompts[0], False)
-            self.response["input_messages"] = _raw_messages(prompt, self.job.prompts[0])
-            self.response["output_messages"] = _raw_messages("".join(self._written), self._token_ids)
+            self.response["input_messages"] = self._messages(prompt, self.job.prompts[0])
+            self.response["output_messages"] = self._messages("".join(self._written), self._token_ids)
         return self._end(status)
 
     def failure_events(self, error: ApiError) -> bytes:
@@ -135,6 +137,11 @@ class Responses(Exchange):
         self._events.add(f"response.{status}", response=self.response)
         self.on_end()
         return self._events.take()
+
+    def _messages(self, text: str, token_ids: list[int]) -> list[dict[str, Any]]:
+        if self.model.chat_format.tool_format is HARMONY:
+            return harmony_messages(text)
+        return [{"type": "raw_message_tokens", "message": text, "tokens": token_ids}]
 
     def _room_for_prompt(self, params: SamplingParams) -> int:
         context, wanted = self.model.info.max_model_len, params.max_tokens
@@ -184,10 +191,6 @@ class Responses(Exchange):
             **{name: msgspec.to_builtins(getattr(body, name)) for name in _REPEATED},
             **dict.fromkeys(_NULL_AT_FIRST + _NEVER_REPORTED),
         }
-
-
-def _raw_messages(text: str, token_ids: list[int]) -> list[dict[str, Any]]:
-    return [{"type": "raw_message_tokens", "message": text, "tokens": token_ids}]
 
 
 def _usage_object(usage: Usage) -> dict[str, Any]:
