@@ -17,6 +17,8 @@ _EXPORTS = {
     "BeamSearchParams": "everyflop.core.sampling",
     "RepetitionDetectionParams": "everyflop.core.sampling",
     "RequestOutputKind": "everyflop.core.sampling",
+    "PoolingParams": "everyflop.core.pooling",
+    "PoolingRequestOutput": "everyflop.core.pooling",
     "ToolCall": "everyflop.core.outputs",
     "SamplingParams": "everyflop.core.sampling",
     "StructuredOutputsParams": "everyflop.core.sampling",

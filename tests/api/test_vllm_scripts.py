@@ -51,6 +51,9 @@ HONOURED_ARGUMENTS = {
     "structured_outputs_config": {"backend": "xgrammar", "disable_additional_properties": True},
     "profiler_config": {"profiler": "torch", "torch_profiler_dir": "traces"},
     "max_logprobs": 0,
+    "runner": "pooling",
+    "convert": "embed",
+    "pooler_config": {"pooling_type": "MEAN"},
     "allowed_local_media_path": "pictures",
     "allowed_media_domains": ["a.test"],
     "mm_processor_kwargs": {"max_pixels": 4096},
@@ -60,8 +63,8 @@ IGNORED_ARGUMENTS = """
     attention_config compilation_config enable_extensible_kv_cache
 """
 REFUSED_ARGUMENTS = """
-    runner convert chat_template_config cpu_offload_gb offload_group_size offload_num_in_group offload_prefetch_step
-    offload_params enable_return_routed_experts return_sampling_mask hf_token pooler_config kv_cache_memory_bytes
+    chat_template_config cpu_offload_gb offload_group_size offload_num_in_group offload_prefetch_step
+    offload_params enable_return_routed_experts return_sampling_mask hf_token kv_cache_memory_bytes
     quantization_config logits_processors logprobs_mode
 """
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)

@@ -187,7 +187,7 @@ def test_a_vllm_command_line_works_as_typed(parse):
         seed=-1,
         block_size=32,
     )
-    assert [line.split()[0] for line in printed.splitlines()] == ["Ignoring"] * 4
+    assert [line.split()[0] for line in printed.splitlines()] == ["Ignoring"] * 3
     assert parse("--max-model-len -1 --model org/model")[0].engine == EngineConfig(model="org/model")
 
 

@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import EveryflopError, UnavailableError
 from everyflop.core.request import Finish, StepOutput
 from everyflop.engine.client import EngineClient, ProcessConfig
-from everyflop.engine.commands import Abort, Add
+from everyflop.engine.commands import Abort, Add, Pool
 from everyflop.frontend.beam_search import BeamSearch
 from everyflop.frontend.choice import Update
 from everyflop.frontend.frontend import Frontend
@@ -18,6 +19,9 @@ from everyflop.frontend.generation import Generation, merge_updates
 from everyflop.frontend.grammars.checker import GrammarChecker
 from everyflop.frontend.job import Job
 from everyflop.frontend.output_router import Observer, OutputRouter
+from everyflop.frontend.pooling import Tokenized
+
+_POOLING_ENGINE = "everyflop.engine.pooling:PoolingEngine"
 
 
 class AsyncGeneration(Generation):
@@ -72,7 +76,11 @@ class AsyncEngine:
         self, config: EngineConfig, frontend: Frontend, process: ProcessConfig, observer: Observer | None = None
     ) -> None:
         self.frontend = frontend
-        self.client = EngineClient(config, process, self._route)
+        self._pooled: dict[int, asyncio.Future[bytes]] = {}
+        if frontend.pooling:
+            self.client = EngineClient(config, replace(process, engine_class=_POOLING_ENGINE), self._route_rows)
+        else:
+            self.client = EngineClient(config, process, self._route)
         self.client.on_loss.append(self.fail_all)
         self._router = OutputRouter(observer)
         self._request_ids = count()
@@ -119,6 +127,18 @@ class AsyncEngine:
                 search.cancel()
             self._drop(self._router.withdraw(generation))
 
+    async def pool(self, tokenized: Tokenized) -> bytes:
+        """A row for each sequence. If the caller is cancelled, what is left of them is dropped."""
+        self.check_available()
+        request_id = next(self._request_ids)
+        self._pooled[request_id] = rows = asyncio.get_running_loop().create_future()
+        try:
+            self.client.send(Pool(tokenized.request(request_id)))
+            return await rows
+        finally:
+            if self._pooled.pop(request_id, None):
+                self._drop([request_id])
+
     def abort(self, generation: Generation) -> None:
         """Its reader gets what was written so far, with the finish reason "abort"."""
         unfinished = [choice.request.id for choice in generation.choices if choice.finish_reason is None]
@@ -127,6 +147,9 @@ class AsyncEngine:
 
     def fail_all(self, error: EveryflopError) -> None:
         self._drop(self._router.fail_all(error))
+        for rows in self._pooled.values():
+            if not rows.done():
+                rows.set_exception(error)
 
     async def _search(self, generation: Generation, adapter: str | None) -> None:
         try:
@@ -145,6 +168,11 @@ class AsyncEngine:
 
     def _route(self, output: StepOutput) -> None:
         self._drop(self._router.route(output)[1])
+
+    def _route_rows(self, output: StepOutput) -> None:
+        for request_id, data in (output.pooled or {}).items():
+            if (rows := self._pooled.pop(request_id, None)) and not rows.done():
+                rows.set_result(data)
 
     def _drop(self, request_ids: list[int]) -> None:
         if request_ids:

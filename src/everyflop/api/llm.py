@@ -10,6 +10,7 @@ from typing import Any
 from everyflop.api.arguments import EngineArgs, Prompt, is_one_prompt, prompt_job, tokenization
 from everyflop.api.model_facts import Counter, ModelConfig, Vector, counters
 from everyflop.api.offline import OfflineRun
+from everyflop.api.pooling import PoolingMethods
 from everyflop.api.results import ResultBuilder
 from everyflop.api.script_tokenizer import ScriptTokenizer
 from everyflop.core.config import DEFAULT_MODEL
@@ -35,7 +36,7 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 log = logging.getLogger(__name__)
 
 
-class LLM:
+class LLM(PoolingMethods):
     """Keyword arguments are the fields of `EngineConfig` and `FrontendConfig`."""
 
     def __init__(
@@ -168,7 +169,12 @@ class LLM:
 
     def _start(self, arguments: EngineArgs) -> None:
         self.frontend = Frontend(arguments.engine, arguments.frontend)
-        self.engine = Engine(arguments.engine)
+        build: Callable[..., Any] = Engine
+        if self.frontend.pooling:
+            from everyflop.engine.pooling import PoolingEngine
+
+            build = PoolingEngine
+        self.engine: Engine = build(arguments.engine)
         self.frontend.info = self.engine.info
         self.model_config = ModelConfig.of(self.frontend)
         self._adapter_keys: dict[LoRARequest, str] = {}

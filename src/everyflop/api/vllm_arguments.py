@@ -20,9 +20,6 @@ IGNORED_ARGUMENTS = frozenset(
 
 # Scripts often spell out a default. Any other value of these is refused.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "runner": ("generate", "auto"),
-    "task": ("generate", "auto"),
-    "convert": ("auto", "none"),
     "logprobs_mode": ("raw_logprobs",),
     "lora_dtype": ("auto",),
     "data_parallel_size": (1,),

@@ -37,6 +37,9 @@ _REFUSED_LOAD_FORMATS = {
 }
 
 _CHOICES = {
+    "runner": ("auto", "generate", "pooling"),
+    "task": ("auto", "generate", "embed", "embedding", "classify", "score"),
+    "convert": ("auto", "none", "embed", "classify"),
     "dtype": tuple(DTYPE_NAMES),
     "load_format": ("auto", "mistral", "dummy", *_SAFETENSORS_FORMATS),
     "config_format": ("auto", "hf", "mistral"),
@@ -57,6 +60,11 @@ _COUNTS = (
 class EngineConfig:
     model: str = DEFAULT_MODEL
     revision: str | None = None
+    # Whether it generates or pools follows from its files, unless one of these three says.
+    runner: str = "auto"
+    task: str = "auto"
+    convert: str = "auto"
+    pooler_config: dict[str, Any] | None = None
     dtype: str = "auto"
     load_format: str = "auto"
     config_format: str = "auto"
@@ -156,7 +164,7 @@ class EngineConfig:
     def _check_loading(self) -> None:
         if reason := _REFUSED_LOAD_FORMATS.get(str(self.load_format)):
             raise InputError(f"load_format {self.load_format} is not supported: {reason}. Use safetensors weights.")
-        for name in ("hf_overrides", "rope_scaling"):
+        for name in ("hf_overrides", "rope_scaling", "pooler_config"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, dict) and all(isinstance(key, str) for key in value)):
                 raise InputError(f"{name} must be a JSON object (a dict), not {value!r:.80}.")

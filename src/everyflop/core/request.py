@@ -117,6 +117,8 @@ class StepOutput:
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     started: dict[int, RequestStart] = field(default_factory=dict)
     finished: dict[int, Finish] = field(default_factory=dict)
+    # From a model that pools: the rows of each `PoolRequest` that has finished.
+    pooled: dict[int, bytes] | None = None
 
 
 @dataclass(slots=True)

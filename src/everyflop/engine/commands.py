@@ -7,6 +7,7 @@ The client sends `Launch`, which is answered with `Ready` or a `Failure`, and th
 from msgspec import Struct
 
 from everyflop.core.config import EngineConfig
+from everyflop.core.pooling import PoolRequest
 from everyflop.core.request import EngineInfo, EngineStats, Request, StepOutput
 from everyflop.support.channel import Failure
 
@@ -27,6 +28,10 @@ class Launch(_Message):
 
 class Add(_Message):
     requests: list[Request]
+
+
+class Pool(_Message):
+    request: PoolRequest
 
 
 class Abort(_Message):
@@ -54,7 +59,7 @@ class StopProfile(_Message):
 
 
 Call = LoadAdapter | StartProfile | StopProfile
-Command = Add | Abort | ResetPrefixCache | UnloadAdapter | Call
+Command = Add | Pool | Abort | ResetPrefixCache | UnloadAdapter | Call
 
 
 class Ready(_Message):

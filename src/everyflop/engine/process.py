@@ -22,6 +22,7 @@ from everyflop.engine.commands import (
     Done,
     Launch,
     LoadAdapter,
+    Pool,
     Ready,
     Report,
     ResetPrefixCache,
@@ -80,6 +81,8 @@ def _handle_command(engine: Any, parent: Parent, command: Command, refused: dict
                     engine.add(request)
                 except RequestError as error:
                     refused[request.id] = Finish("error", error=str(error), field=error.field or "prompt")
+        case Pool(sequences):
+            engine.pool(sequences)
         case Abort(request_ids):
             for request_id in request_ids:
                 engine.abort(request_id)

@@ -24,6 +24,7 @@ from everyflop.frontend.token_rules import leaves_reasoning_open, reasoning_budg
 from everyflop.frontend.tokenizer import Tokenizer
 from everyflop.models.loading.hub import model_folder, resolve_model
 from everyflop.models.loading.tokenizer_files import has_tokenizer
+from everyflop.models.pooling.spec import read_pooling
 
 if TYPE_CHECKING:
     from everyflop.frontend.images.prompts import ImagePrompts
@@ -46,6 +47,7 @@ class Frontend:
             raise InputError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
         self.config, self.engine_config = config, engine
         self._folder = folder = model_folder(engine, weights=False)
+        self.pooling = read_pooling(folder, engine)
         self.sampling_defaults = read_sampling_defaults(config, folder)
         self.tokenizer: Tokenizer | None = None
         self._chat_format: ChatFormat | None = None
@@ -185,6 +187,9 @@ class Frontend:
         return ChatFormat(tokenizer, self.config.tool_call_parser, self.config.reasoning_parser)
 
     def _empty_job(self, params: SamplingParams, options: PromptOptions, reading: Reading) -> Job:
+        if self.pooling:
+            uses = "scores" if self.pooling.classifier else "embeddings"
+            raise RequestError(f"This model gives {uses}, and generates no text.", "model")
         for name in ("stop", "structured_outputs", "bad_words"):
             if getattr(params, name):
                 self.need_tokenizer(name)

@@ -17,6 +17,7 @@ from everyflop.server.errors import ApiError
 from everyflop.server.exchange import Exchange, new_id, to_json
 from everyflop.server.protocols.chat import Chat
 from everyflop.server.protocols.completions import Completions
+from everyflop.server.protocols.pooling import POOLINGS, Pooling
 from everyflop.server.protocols.responses.exchange import Responses
 from everyflop.server.served_model import ServedModel
 from everyflop.server.settings import ServerSettings
@@ -73,9 +74,12 @@ class BatchRun:
     async def _answer(self, entry: Entry) -> Any:
         if entry.request is None:
             raise RequestError(entry.error or "This is not a request.")
+        if pooling := POOLINGS.get(entry.request.url):
+            return await self._pooled(pooling, entry.request)
         kind = EXCHANGES.get(entry.request.url)
         if kind is None:
-            raise RequestError(f"The url must be one of {', '.join(EXCHANGES)}, not {entry.request.url!r:.80}.", "url")
+            urls = ", ".join(POOLINGS if self._model.pooling else EXCHANGES)
+            raise RequestError(f"The url must be one of {urls}, not {entry.request.url!r:.80}.", "url")
         try:
             exchange = await asyncio.to_thread(self._prepare, kind, entry.request)
             await self._engine.check_grammar(exchange.job)
@@ -85,6 +89,11 @@ class BatchRun:
         except RequestError as error:
             raise ApiError.of(error, kind.field_name) from error
         return msgspec.json.decode(to_json(exchange.whole(updates, generation.usage())))
+
+    async def _pooled(self, kind: type[Pooling], request: BatchRequest) -> Any:
+        body = decode_body(json.dumps(request.body).encode(), kind.body_type)
+        exchange = await asyncio.to_thread(kind, self._model, body)
+        return msgspec.json.decode(to_json(exchange.answer(await self._engine.pool(exchange.tokenized))))
 
     def _prepare(self, kind: type[Exchange], request: BatchRequest) -> Exchange:
         if request.body.get("stream"):

@@ -100,6 +100,13 @@ class Metrics(Collector):
             if choice.token_count > 1:
                 self.time_per_token.observe(decode_s / (choice.token_count - 1))
 
+    def pooled(self, sequences: list[list[int]], seconds: float) -> None:
+        self.finished["stop"] += len(sequences)
+        for sequence in sequences:
+            self.prompt_tokens += len(sequence)
+            self.prompt_lengths.observe(len(sequence))
+            self.latency.observe(seconds)
+
     def dropped(self, reason: str, sequences: int) -> None:
         self.finished[reason] += sequences
 
@@ -114,7 +121,7 @@ class Metrics(Collector):
 
     @property
     def cache_usage(self) -> float:
-        return self.stats.held_pages / self.info.num_pages
+        return self.stats.held_pages / max(1, self.info.num_pages)
 
     def _total(self, name: str) -> float:
         return self._of_earlier_engines[name] + getattr(self.stats, name)

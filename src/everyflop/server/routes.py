@@ -22,6 +22,7 @@ from everyflop.server.protocols.chat import Chat
 from everyflop.server.protocols.completions import Completions
 from everyflop.server.protocols.messages.exchange import Messages, count_tokens
 from everyflop.server.protocols.messages.request import CountTokensRequest
+from everyflop.server.protocols.pooling import POOLING_ROUTES
 from everyflop.server.protocols.render import render_handler
 from everyflop.server.protocols.responses.exchange import Responses
 from everyflop.server.protocols.responses.routes import RESPONSES_ROUTES
@@ -80,11 +81,6 @@ async def _models(request: web.Request) -> web.Response:
 async def _model(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     return json_response(_model_card(service, service.model.resolve_name(request.match_info["model"])))
-
-
-async def _embeddings(request: web.Request) -> web.Response:
-    name = request.app[SERVICE].model.names[0]
-    raise ApiError(400, f"{name} generates text. This server does not compute embeddings.", "model")
 
 
 async def _health(request: web.Request) -> web.Response:
@@ -174,7 +170,7 @@ ROUTES = (
     _computing("/v1/messages/count_tokens", "A prompt's length.", CountTokensRequest, count_tokens),
     _computing("/tokenize", "Text or messages to token ids.", tokens.TokenizeRequest, tokens.tokenize),
     _computing("/detokenize", "Token ids to text.", tokens.DetokenizeRequest, tokens.detokenize),
-    Route("POST", "/v1/embeddings", "Always refused: no supported model computes embeddings.", _embeddings),
+    *POOLING_ROUTES,
     Route("POST", "/v1/load_lora_adapter", "Serve an adapter from --lora-dir.", _load_adapter, LoadAdapterRequest),
     Route("POST", "/v1/unload_lora_adapter", "Stop serving an adapter.", _unload_adapter, UnloadAdapterRequest),
     Route("POST", "/reset_prefix_cache", "Forget the cached prefixes.", _reset_prefix_cache),

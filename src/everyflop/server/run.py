@@ -60,10 +60,12 @@ def serve_alone(settings: ServerSettings, report: Callable[[bool], None] | None 
     allow_many_connections()
     # A thread that prepares a large request gives the event loop its turn back this soon.
     sys.setswitchinterval(0.0005)
-    # One text is tokenised at a time, so the library's pool of a thread a core would only cost the hand-over.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     with bind_main_port(settings) as listener:
-        uvloop.run(_Server(settings, ServedModel(settings), listener, report).run())
+        model = ServedModel(settings)
+        if not model.pooling:
+            # One text is tokenised at a time, so the library's pool of a thread a core would only cost the hand-over.
+            os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        uvloop.run(_Server(settings, model, listener, report).run())
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -145,11 +147,12 @@ class _Server:
             await site.start()
             if self._report is not None:
                 chores.append(asyncio.create_task(self._beat(self._report)))
+            holds = "pooling" if self._model.pooling else f"{info.num_pages * info.page_size:,} tokens of cache"
             log.info(
-                "%s (%s, %s, context %s, %s tokens of cache).",
+                "%s (%s, %s, context %s, %s).",
                 "Ready" if self._settings.replica else f"Serving {self._model.names[0]} on {site.name}",
                 *(info.device_name, info.dtype),
-                *(f"{info.max_model_len:,}", f"{info.num_pages * info.page_size:,}"),
+                *(f"{info.max_model_len:,}", holds),
             )
             await stop.or_end_of(supervisor)
             service.draining = True

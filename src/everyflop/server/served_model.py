@@ -1,10 +1,12 @@
 """The names under which the model and its adapters are served, over the front end."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from everyflop.core.errors import RequestError
+from everyflop.core.errors import InputError, RequestError
 from everyflop.frontend.frontend import Frontend
 from everyflop.frontend.job import Job
+from everyflop.frontend.pooling import Pooler
 from everyflop.server.errors import ApiError
 from everyflop.server.settings import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, ServerSettings
 
@@ -30,6 +32,10 @@ class ServedModel(Frontend):
             self.need_tokenizer("tokenizer")
         self.names = settings.model_names
         self.in_fleet = settings.replica is not None
+        if self.pooling and self.in_fleet:
+            raise InputError(
+                "--data-parallel-size is not supported with this model, which pools. Start a server a GPU."
+            )
         self.adapters: dict[str, ServedAdapter] = {}
         # As in vLLM, the operator's max_new_tokens is a limit, and the model's own only a default.
         config = settings.frontend
@@ -37,6 +43,10 @@ class ServedModel(Frontend):
             config.generation_config not in ("auto", "vllm")
         )
         self.max_tokens_cap: int | None = self.sampling_defaults.get("max_tokens") if is_operators else None
+
+    @cached_property
+    def pooler(self) -> Pooler:
+        return Pooler(self)
 
     @property
     def max_body_bytes(self) -> int:

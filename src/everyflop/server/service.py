@@ -13,6 +13,7 @@ from aiohttp import web
 from everyflop.api.async_engine import AsyncEngine, AsyncGeneration
 from everyflop.engine.polling import should_poll
 from everyflop.frontend.job import Job
+from everyflop.frontend.pooling import Tokenized
 from everyflop.server.adapter_metrics import AdapterRequests
 from everyflop.server.adapters import Adapters
 from everyflop.server.body import Body, decode_body
@@ -125,12 +126,7 @@ class Service:
         headers: Mapping[str, str] | None = None,
     ) -> Iterator[AsyncGeneration]:
         """Run `job` if the queue has room. Its place is held until the block is left. The last two are for traces."""
-        self.check_available()
-        capacity = self.model.info.max_num_seqs + self.settings.max_queue
-        if job.sequences > capacity:
-            raise ApiError(400, f"This asks for {job.sequences:,} sequences and the server holds {capacity:,}.", "n")
-        if self._open_sequences + job.sequences > capacity:
-            raise ApiError(429, f"The queue is full, with {self._open_sequences:,} sequences. Try again shortly.")
+        self._check_room(job.sequences, "n")
         image_bytes = job.image_bytes if job.images else 0
         if self._open_image_bytes + image_bytes > MAX_OPEN_IMAGE_BYTES:
             raise ApiError(429, "The queue is full of images. Try again shortly.")
@@ -152,6 +148,28 @@ class Service:
         finally:
             self._open_sequences -= job.sequences
             self._open_image_bytes -= image_bytes
+
+    async def pool(self, tokenized: Tokenized, arrived_at: float) -> bytes:
+        """The engine's rows, if the queue has room."""
+        self._check_room(count := len(tokenized.sequences), None)
+        self._open_sequences += count
+        try:
+            rows = await self.engine.pool(tokenized)
+        except BaseException as error:
+            self.metrics.dropped("abort" if isinstance(error, asyncio.CancelledError) else "error", count)
+            raise
+        finally:
+            self._open_sequences -= count
+        self.metrics.pooled(tokenized.sequences, time.monotonic() - arrived_at)
+        return rows
+
+    def _check_room(self, sequences: int, field: str | None) -> None:
+        self.check_available()
+        capacity = self.model.info.max_num_seqs + self.settings.max_queue
+        if sequences > capacity:
+            raise ApiError(400, f"This asks for {sequences:,} sequences and the server holds {capacity:,}.", field)
+        if self._open_sequences + sequences > capacity:
+            raise ApiError(429, f"The queue is full, with {self._open_sequences:,} sequences. Try again shortly.")
 
     def close(self) -> None:
         for threads in (self._threads, self._threads_for_large, self._threads_for_images):

@@ -24,6 +24,7 @@ from everyflop.models.quantized.config import SIDE_FILES
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _SMALL_FILES = (
     *(*CONFIG_FILES.values(), "generation_config.json", "preprocessor_config.json", *SIDE_FILES, *TOKENIZER_FILES),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]_*/config.json"),
     *(ADAPTER_FILES[0], *(layout.index_file for layout in ANY_LAYOUT)),
 )
 

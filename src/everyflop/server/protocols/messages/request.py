@@ -6,7 +6,8 @@ from msgspec import Meta, Struct
 
 from everyflop.core.errors import RequestError
 from everyflop.frontend.chat_format import Conversation
-from everyflop.frontend.templates.messages import Message, content_text, refuse_media
+from everyflop.frontend.images.parts import Content, ImageSource, content_with_images, image_source
+from everyflop.frontend.templates.messages import Message, refuse_media
 from everyflop.server.protocols.late_tools import Definition, Toolbox, checked_definition, name_of
 from everyflop.server.protocols.sampling_fields import ResponseFormat, SamplingFields
 
@@ -42,6 +43,7 @@ class ContentBlock(Struct):
     is_error: bool | None = None
     tool_name: str | None = None
     tool: ToolChange | None = None
+    source: Any = None
 
 
 class Turn(Struct):
@@ -137,13 +139,17 @@ def _definition(tool: ToolDefinition, place: str) -> Definition:
 def _turn_messages(role: str, content: str | list[ContentBlock], place: str, toolbox: Toolbox) -> list[Message]:
     """A turn's tool results become messages of their own, ahead of its text."""
     results: list[Message] = []
-    texts, thoughts, calls = [], [], []
+    texts: list[str | ImageSource] = []
+    thoughts, calls = [], []
     for index, block in enumerate([ContentBlock("text", content)] if isinstance(content, str) else content):
         field = f"{place}[{index}]"
         if block.type == "tool_result" and role == "user":
-            text = _result_text(block.content or "", f"{field}.content", toolbox)
-            text = f"Error: {text}" if block.is_error else text
-            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
+            result = _result(block.content or "", f"{field}.content", toolbox)
+            if block.is_error:
+                result = f"Error: {result}" if isinstance(result, str) else ["Error:", *result]
+            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": result})
+        elif role == "user" and (image := image_source({"type": block.type, "source": block.source}, field)):
+            texts.append(image)
         elif block.type == "tool_use" and role == "assistant":
             function = {"name": block.name, "arguments": block.input}
             calls.append({"id": block.id, "type": "function", "function": function})
@@ -160,20 +166,26 @@ def _turn_messages(role: str, content: str | list[ContentBlock], place: str, too
             texts.append(block.text)
     if (results or role == "system") and not any(texts):
         return results
-    said = {"role": role, "content": "\n".join(texts), "reasoning_content": "".join(thoughts) or None}
+    said = {"role": role, "content": _joined(texts), "reasoning_content": "".join(thoughts) or None}
     return [*results, said | {"tool_calls": calls}]
 
 
-def _result_text(content: str | list[dict[str, Any]], field: str, toolbox: Toolbox) -> str:
+def _joined(parts: list[str | ImageSource]) -> Content:
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
+
+
+def _result(content: str | list[dict[str, Any]], field: str, toolbox: Toolbox) -> Content:
     if isinstance(content, str):
         return content
     references = [part for part in content if part.get("type") == "tool_reference"]
     # The places of the other parts stay the same, for errors.
-    text = content_text(["" if part.get("type") == "tool_reference" else part for part in content], field)
+    said = content_with_images(["" if part.get("type") == "tool_reference" else part for part in content], field)
     if not references:
-        return text
+        return said
     names = [part.get("tool_name") or part.get("name") for part in references]
-    return "\n".join(filter(None, (text.strip("\n"), _load(names, toolbox))))
+    parts = [said.strip("\n")] if isinstance(said, str) else said
+    return _joined([part for part in (*parts, _load(names, toolbox)) if part])
 
 
 def _load(names: list[Any], toolbox: Toolbox) -> str:

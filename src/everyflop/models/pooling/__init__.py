@@ -1,0 +1,1 @@
+"""Models that give one vector for each text: for embedding, reranking and classifying."""
