@@ -22,7 +22,7 @@ from tests.tiny import save_tiny_tokenizer
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("embedder")
     oracle = save_pooling_model(folder, modules={"Pooling": {}, "Normalize": {}}, is_matryoshka=True)
-    with running_server(folder, "--runner", "pooling", "--device", "cpu", "--max-num-batched-tokens", 64) as running:
+    with running_server(folder, "--device", "cpu", "--max-num-batched-tokens", 64) as running:
         rows = torch.stack([hidden_states(*oracle, text).mean(0) for text in TEXTS])
         running.expected, running.tokenizer = torch.nn.functional.normalize(rows).numpy(), oracle[1]
         yield running
