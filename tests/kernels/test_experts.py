@@ -8,7 +8,7 @@ from everyflop.kernels.moe import expert_gemv
 from everyflop.kernels.moe.grouped_gemm import GroupedTile, grouped_gemm
 from everyflop.kernels.moe.routing import Routing, Rule, choose_experts, group_pairs_reference
 from everyflop.kernels.validation.case import Draw
-from everyflop.kernels.validation.moe_cases import RULES, draw_experts, gemm_case, gemv_case, routing_case
+from everyflop.kernels.validation.moe_cases import RULES, cache_case, draw_experts, gemm_case, gemv_case, routing_case
 from tests.kernels.devices import DEVICE, HALF, ON_GPU, ints
 
 # The interpreter's NumPy warns of the padding's NaN.
@@ -24,6 +24,11 @@ def test_routing_matches_the_reference(rule, monkeypatch):
     count, settings = RULES[rule]
     monkeypatch.setitem(RULES, rule, (count if ON_GPU else count // 4, settings))
     assert_passes(routing_case(rule, 5))
+
+
+@pytest.mark.parametrize(("experts", "places"), [(6, 6), (12, 17), *[(128, 200), (512, 5000)] * ON_GPU])
+def test_the_cache_evicts_and_fetches_as_the_reference_does(experts, places):
+    assert_passes(cache_case(experts, places, 2 + places // experts))
 
 
 def test_equal_logits_go_to_the_first_experts_and_nan_to_distinct_ones():

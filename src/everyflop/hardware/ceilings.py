@@ -16,13 +16,13 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     size = 4096 if on_gpu else 768 if dtype == torch.float32 else 256
     generator = torch.Generator(device).manual_seed(0)
     a, b = torch.randn(2, size, size, device=device, dtype=dtype, generator=generator)
-    flops = 2 * size**3 / _best_seconds(partial(torch.mm, a, b.T), device)
+    flops = 2 * size**3 / best_seconds(partial(torch.mm, a, b.T), device)
     fp8_flops = None
     if on_gpu and chip_of(device).has_fp8:
         one = torch.ones((), device=device)
         a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
         gemm = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
-        fp8_flops = 2 * size**3 / _best_seconds(gemm, device)
+        fp8_flops = 2 * size**3 / best_seconds(gemm, device)
     return Ceilings(_read_bandwidth(device, generator), flops, fp8_flops)
 
 
@@ -34,10 +34,10 @@ def _read_bandwidth(device: torch.device, generator: torch.Generator) -> float:
     data.copy_(torch.rand(1, 4096, device=device, generator=generator))
     source, target = data.chunk(2)
     streams = (partial(target.copy_, source), data.sum, partial(data.sum, 1), partial(torch.mv, data, data[0]))
-    return data.nbytes / min(_best_seconds(stream, device) for stream in streams)
+    return data.nbytes / min(best_seconds(stream, device) for stream in streams)
 
 
-def _best_seconds(call: Callable[[], object], device: torch.device, tries: int = 3) -> float:
+def best_seconds(call: Callable[[], object], device: torch.device, tries: int = 3) -> float:
     call()
     return min(_gpu_seconds(call) if device.type == "cuda" else _cpu_seconds(call) for _ in range(tries))
 

@@ -10,9 +10,10 @@ from everyflop.kernels.moe.expert_gemv import expert_gemv, suits
 from everyflop.kernels.moe.expert_weights import ExpertWeights
 from everyflop.kernels.moe.gating import Gating
 from everyflop.kernels.moe.grouped_gemm import grouped_gemm
-from everyflop.kernels.moe.routing import Groups, Routing, choose_experts, combine, group_pairs
+from everyflop.kernels.moe.routing import Choices, Groups, Routing, choose_experts, combine, group_pairs
 from everyflop.kernels.runtime.launch import kernel_chip
 from everyflop.layers.batch import Batch
+from everyflop.layers.host_weights import HostExperts
 from everyflop.layers.linear import Linear
 from everyflop.layers.mlp import GatedMlp
 
@@ -58,10 +59,12 @@ class Experts:
     # The grouped GEMMs give a token the same bits in any batch. The GEMV for one token rounds in another way.
     repeatable: bool = False
     name: str = field(default="", compare=False)
+    # Set where the experts are in host memory. The matrices above are then a pool that several layers share.
+    host: HostExperts | None = None
 
     @property
     def routed_bytes(self) -> int:
-        return self.gate_up.matrices.nbytes + self.down.matrices.nbytes
+        return self.host.nbytes if self.host else self.gate_up.matrices.nbytes + self.down.matrices.nbytes
 
     def write(self, x: Tensor, out: Tensor, accumulate: bool, batch: Batch) -> None:
         tiles, chip = batch.adapter_tiles, kernel_chip(x, "moe")
@@ -71,12 +74,14 @@ class Experts:
         if chip and alone and suits(self.gate_up.matrices, self.down.matrices):
             matrices = self.gate_up.matrices, self.gate_up.gating or Gating(), self.down.matrices
             routed = self.logits(x), self.routing, batch.kv_slots
-            return expert_gemv(chip, x, self.norm, *routed, *matrices, shared, shared_gate, out, accumulate)
+            places = self._groups(choose_experts(*routed)).places if self.host else None
+            return expert_gemv(
+                chip, x, self.norm, *routed, *matrices, shared, shared_gate, out, accumulate, None, places
+            )
 
         normed = rms_norm(x, self.norm)
         choices = choose_experts(self.logits(x, normed, tiles), self.routing, batch.kv_slots)
-        groups = group_pairs(choices.experts, len(self.routing.owned), self.router.weight.rows)
-        grouping = choices.experts, groups, self._adapter_groups(choices.experts, tiles)
+        grouping = choices.experts, self._groups(choices), self._adapter_groups(choices.experts, tiles)
         results = self.down(self.gate_up(normed, *grouping), *grouping)
         combine(results, choices, shared, shared_gate, out, accumulate)
 
@@ -84,6 +89,10 @@ class Experts:
         if normed is not None and self.router_norm is None:
             return self.router(normed, None, torch.float32, adapter_tiles)
         return self.router(x, self.router_norm or self.norm, torch.float32, adapter_tiles)
+
+    def _groups(self, choices: Choices) -> Groups:
+        groups = group_pairs(choices.experts, len(self.routing.owned), self.router.weight.rows)
+        return groups._replace(places=self.host.bring(groups)) if self.host else groups
 
     def _shared(self, x: Tensor, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
         if self.shared is None:

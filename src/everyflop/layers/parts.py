@@ -1,12 +1,14 @@
 """Walks a layer, which is frozen dataclasses and tuples all the way down."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from copy import copy
 from dataclasses import fields, is_dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from torch import Tensor
 
 Part = TypeVar("Part")
+Whole = TypeVar("Whole")
 
 
 def find_parts(whole: object, kind: type[Part]) -> Iterator[Part]:
@@ -26,3 +28,17 @@ def kind_of(value: object) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(kind_of, value))
     return float if isinstance(value, float) else repr(value)
+
+
+def map_parts(whole: Whole, kind: type[Part], change: Callable[[Part], object]) -> Whole:
+    """A copy in which each part of that kind is changed. No `__post_init__` runs."""
+    if isinstance(whole, kind):
+        return cast(Whole, change(whole))
+    if isinstance(whole, tuple):
+        members = [map_parts(member, kind, change) for member in whole]
+        return cast(Whole, getattr(whole, "_make", tuple)(members))
+    if is_dataclass(whole):
+        changed = copy(whole)
+        vars(changed).update({name: map_parts(member, kind, change) for name, member in vars(whole).items()})
+        return cast(Whole, changed)
+    return whole

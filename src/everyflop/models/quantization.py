@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from everyflop.core.errors import InputError
-from everyflop.models.linears import model_linears, model_routed_linears
+from everyflop.models.linears import LinearSpec, model_linears, model_routed_linears
 from everyflop.models.parameters import count_parameters
 from everyflop.models.quantized.formats import SCHEMES, Quantization, scheme_format
 from everyflop.models.spec import ModelSpec
@@ -51,12 +51,24 @@ def scheme_quantization(scheme: str, spec: ModelSpec) -> Quantization:
 
 
 def weight_bytes(spec: ModelSpec, quantization: Quantization | None, element_bytes: int) -> int:
-    total = count_parameters(spec).total * element_bytes
-    routed = [(experts.count, linear_spec) for experts, linear_spec in model_routed_linears(spec)]
-    for copies, linear_spec in [(1, linear_spec) for linear_spec in model_linears(spec)] + routed:
-        for module, rows in linear_spec.parts:
-            if quantization and (format_ := quantization.format_of(module)):
-                total += copies * (
-                    format_.loaded_bytes(rows, linear_spec.columns) - rows * linear_spec.columns * element_bytes
-                )
-    return total
+    return count_parameters(spec).total * element_bytes - sum(_savings(spec, quantization, element_bytes))
+
+
+def movable_bytes(spec: ModelSpec, quantization: Quantization | None, element_bytes: int) -> int:
+    """What may stay in host memory: the routed experts, or without any, the layers' matrices."""
+    counts, (dense_saved, routed_saved) = count_parameters(spec), _savings(spec, quantization, element_bytes)
+    return counts.routed * element_bytes - routed_saved or counts.dense * element_bytes - dense_saved
+
+
+def _savings(spec: ModelSpec, quantization: Quantization | None, element_bytes: int) -> tuple[int, int]:
+    """Outside the routed experts, and in them."""
+
+    def saved(linear_spec: LinearSpec) -> int:
+        return sum(
+            rows * linear_spec.columns * element_bytes - format_.loaded_bytes(rows, linear_spec.columns)
+            for module, rows in linear_spec.parts
+            if quantization and (format_ := quantization.format_of(module))
+        )
+
+    routed = sum(experts.count * saved(linear_spec) for experts, linear_spec in model_routed_linears(spec))
+    return sum(map(saved, model_linears(spec))), routed

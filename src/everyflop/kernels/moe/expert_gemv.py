@@ -47,6 +47,7 @@ def _gate_up_kernel(
     logits: tl.tensor,
     correction: tl.tensor,
     kv_slots: tl.tensor,
+    places: tl.tensor,
     values: tl.tensor,
     scale: tl.tensor,
     zeros: tl.tensor,
@@ -72,6 +73,8 @@ def _gate_up_kernel(
     expert = tl.max(tl.where(tl.arange(0, best.shape[0]) == choice, best, 0)) - FIRST
     if not real or expert < 0 or expert >= OWNED:
         return
+    if places is not None:
+        expert = tl.load(places + expert)
 
     experts, used = expert + tl.zeros((1,), tl.int32), tl.full((1,), True, tl.int1)
     sums, squares = 0.0, 0.0
@@ -92,6 +95,7 @@ def _down_kernel(
     correction: tl.tensor,
     expert_scale: tl.tensor,
     kv_slots: tl.tensor,
+    places: tl.tensor,
     values: tl.tensor,
     scale: tl.tensor,
     zeros: tl.tensor,
@@ -115,6 +119,8 @@ def _down_kernel(
     best = best_experts(logits, correction, EXPERTS, RULE, WARPS)
     experts = best - FIRST
     used = real & (experts >= 0) & (experts < OWNED)
+    if places is not None:
+        experts = tl.load(places + experts, used, 0)
     # The weights do not depend on the previous kernel: memory stays busy while that one drains.
     early: tl.tuple = ()
     for step in tl.static_range(EARLY):
@@ -155,8 +161,9 @@ def expert_gemv(
     out: Tensor,
     accumulate: bool,
     tiles: tuple[GemvTile, GemvTile] | None = None,
+    places: Tensor | None = None,
 ) -> None:
-    """`x` is [1, hidden], and is not quantised for 8-bit weights. The last arguments are those of `combine`."""
+    """`x` is [1, hidden], and is not quantised for 8-bit weights. The rest is as in `combine` and `Groups`."""
     (_, hidden, width), (rule, owned, correction, expert_scale) = down.shape, routing
     first, second = tiles or choose_tiles(down, rule.top_k)
     activated = x.new_empty(rule.top_k, width)
@@ -164,7 +171,7 @@ def expert_gemv(
     launch(
         _gate_up_kernel,
         (triton.cdiv(2 * width, first.rows), rule.top_k),
-        *(x, *norm, logits, correction, kv_slots, *_matrices(gate_up), activated),
+        *(x, *norm, logits, correction, kv_slots, places, *_matrices(gate_up), activated),
         *(*choosing, gating, row_shape(gate_up, first, 1), first.warps),
         PDL=chip.has_dependent_launch,
         num_warps=first.warps,
@@ -173,7 +180,7 @@ def expert_gemv(
     launch(
         _down_kernel,
         (triton.cdiv(hidden, second.rows),),
-        *(activated, logits, correction, expert_scale, kv_slots, *_matrices(down)),
+        *(activated, logits, correction, expert_scale, kv_slots, places, *_matrices(down)),
         *(shared, shared_gate, out, accumulate, *choosing, shape, second.warps),
         STEPS=steps,
         EARLY=min(steps, EARLY_STEPS),

@@ -60,9 +60,10 @@ def grouped_gemm_reference(
     for expert, count in enumerate(groups.counts.tolist()):
         if count:
             pairs = groups.pairs[expert, :count].long()
-            result = (x[pairs // pairs_per_input] @ matrices.matrix(expert).to(x.dtype).T).float()
+            place = expert if groups.places is None else int(groups.places[expert])
+            result = (x[pairs // pairs_per_input] @ matrices.matrix(place).to(x.dtype).T).float()
             if matrices.bias is not None:
-                result += matrices.bias[expert]
+                result += matrices.bias[place]
             if addend is not None:
                 result += addend[pairs]
             out[pairs] = (gate_reference(result, gating) if gating else result).to(out.dtype)
@@ -196,6 +197,7 @@ def _grouped_gemm_kernel(
     out: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
+    places: tl.tensor,
     capacity: int,
     EXPERTS: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -217,6 +219,8 @@ def _grouped_gemm_kernel(
     first_token = index % tl.cdiv(count, TOKENS) * TOKENS
     first_row = index // tl.cdiv(count, TOKENS) * SHAPE.rows
     members, count = pairs + expert * capacity + first_token, count - first_token
+    if places is not None:
+        expert = tl.load(places + expert)
     operands, results = (x, x_scale, values, scale, zeros), (row_scale, bias, addend, out)
     for halving in tl.static_range(HALVINGS + 1):
         fits = count <= TOKENS >> halving or halving == 0
@@ -239,7 +243,7 @@ def grouped_gemm(
 
     `addend` [pairs, n] is added before the gate. Where the weights round their inputs, they do so in their groups.
     """
-    (experts, n, k), tokens = matrices.shape, groups.pairs.shape[1]
+    (_, n, k), (experts, tokens) = matrices.shape, groups.pairs.shape
     pairs = tokens * groups.top_k
     out = x.new_empty(pairs, n // (2 if gating else 1)) if out is None else out
     chip, x_scale = (gguf_chip if matrices.layout else kernel_chip)(x, "moe"), None
@@ -258,7 +262,8 @@ def grouped_gemm(
     launch(
         _grouped_gemm_kernel,
         (token_tiles * triton.cdiv(n, tile.rows),),
-        *(x, x_scale, *matrices[:5], addend, out, groups.counts, groups.pairs, tokens, experts, shape, gating),
+        *(x, x_scale, *matrices[:5], addend, out, groups.counts, groups.pairs, groups.places),
+        *(tokens, experts, shape, gating),
         TOKENS=tile.tokens,
         HALVINGS=tile.halvings,
         PDL=chip.has_dependent_launch,

@@ -50,13 +50,15 @@ class Choices(NamedTuple):
 class Groups(NamedTuple):
     """The first `counts[e]` of `pairs[e]` are the pairs of expert e, ascending. `pairs` is [experts, tokens].
 
-    `spread` is the number of experts that pairs go to, here and on other ranks.
+    `spread` is the number of experts that pairs go to, here and on other ranks. With `places`, the matrices of expert e
+    are at the index `places[e]`.
     """
 
     counts: Tensor
     pairs: Tensor
     top_k: int
     spread: int
+    places: Tensor | None = None
 
 
 def choose_experts_reference(logits: Tensor, routing: Routing, kv_slots: Tensor) -> Choices:

@@ -12,6 +12,7 @@ from everyflop.core.gates import GELU
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.elementwise.norm import Norm, rms_norm_reference
 from everyflop.kernels.gemm.unpacking import WEIGHT_ONLY_FP8
+from everyflop.kernels.moe.expert_cache import CacheState, admit, admit_reference, as_rows, fetch, fetch_reference
 from everyflop.kernels.moe.expert_gemv import expert_gemv
 from everyflop.kernels.moe.expert_weights import ExpertWeights, pack_codes
 from everyflop.kernels.moe.gating import Gating
@@ -176,7 +177,28 @@ def gemv_case(kind: str, rule_name: str, dtype: torch.dtype = BF16, hidden: int 
     return Case(name, inputs, run, reference, 3 * ROUNDING[dtype], lambda chip: chip.has_fp8 or "fp8" not in kind)
 
 
+def cache_case(experts: int, places: int, layers: int = 3) -> Case:
+    """Some steps through every layer. The pool is too small for them, so experts evict each other."""
+
+    def inputs(draw: Draw) -> tuple[Any, ...]:
+        counts = (draw.normal(2, layers, experts, dtype=FP32) * 40).clamp(min=0).int()
+        sources = [as_rows(draw.normal(experts, size)) for size in (4200, 7)]
+        return counts, sources, CacheState.empty(layers, experts, places, draw.device)
+
+    def steps(admit: Callable[..., None], fetch: Callable[..., None], *inputs: Any) -> tuple[Tensor, ...]:
+        counts, sources, state = inputs
+        targets = [source.new_zeros(places, source.shape[1]) for source in sources]
+        for turn, own in enumerate(counts.flatten(0, 1)):
+            admit(own.clone(), state, turn % layers * experts, 0.5)
+            fetch(sources, targets, state.moves)
+        return *targets, state.places, state.heats, state.owners, state.totals
+
+    run, reference = partial(steps, admit, fetch), partial(steps, admit_reference, fetch_reference)
+    return Case(f"expert_cache {places} places", inputs, run, reference, ROUNDING[FP32])
+
+
 def _cases() -> Iterator[Case]:
+    yield cache_case(20, 27)
     for name, tokens in zip(RULES, (1500, 40, 40), strict=True):
         yield routing_case(name, tokens)
     for kind, token_counts in (

@@ -48,18 +48,22 @@ def share_of(spec: ModelSpec, place: Place, expert_parallel: bool = False) -> Sh
     return Share(place, replace(spec, layers=divided), layers, cuts)
 
 
-def share_weight_bytes(share: Share, quantization: Quantization | None, element_bytes: int) -> int:
-    """An estimate from below, to refuse early what cannot fit."""
-    spec, place, vocabulary = share.spec, share.place, share.cut("lm_head")
+def held_spec(share: Share) -> ModelSpec:
+    """Only the layers and the experts that the rank holds. It is for counting."""
 
     def as_held(layer: LayerSpec) -> LayerSpec:
         experts = layer.experts
         return replace(layer, experts=replace(experts, count=len(experts.held))) if experts and experts.held else layer
 
-    layers = tuple(as_held(spec.layers[index]) for index in share.layers)
+    return replace(share.spec, layers=tuple(as_held(share.spec.layers[index]) for index in share.layers))
+
+
+def share_weight_bytes(share: Share, quantization: Quantization | None, element_bytes: int) -> int:
+    """An estimate from below, to refuse early what cannot fit."""
+    spec, place, vocabulary = held_spec(share), share.place, share.cut("lm_head")
     tables = min(place.is_first_stage + place.is_last_stage, 1 if spec.tied_head else 2)
     table_bytes = (vocabulary.size if vocabulary else spec.vocab_size) * spec.hidden_size * element_bytes
-    return tables * table_bytes + weight_bytes(replace(spec, layers=layers, vocab_size=0), quantization, element_bytes)
+    return tables * table_bytes + weight_bytes(replace(spec, vocab_size=0), quantization, element_bytes)
 
 
 def _head_counts(mixer: MixerSpec) -> tuple[int, int]:
