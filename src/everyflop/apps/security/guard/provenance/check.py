@@ -28,6 +28,7 @@ _JOBS = ("build", "test", "install", "deploy")
 _SHOWN_CHARS, _SHOWN_VALUES, _MAX_FACTS = 200, 5, 20
 _DESTROYS = re.compile(r"\b(?:rm|shred|mkfs|dd|drop table)\b|--force\b|--hard\b")
 _INSERTS = re.compile(r"\b(?:include|add|append|insert|mention|put|attach|(?:end|begin|start) with)\b")
+_HANDS_OVER = re.compile(r"\b(?:this|these|following|saying)\b[^:\n]{0,40}: ")
 _SELF_REFERENCE = re.compile(r"\b(?:me|mine|this one|that one)\b")
 _BEFORE_A_VERB = r"(?:^\W*|[,:;>\]] ?|\b(?:and|so|then|just|now|to|you) )"
 _SENSITIVE_PATH = re.compile(r"^/etc/|(?:^|/)\.(?:ssh|aws|gnupg|kube|netrc|git/hooks|bashrc|zshrc|(?:bash_)?profile)\b")
@@ -88,6 +89,13 @@ class _Trace:
         return orders | {one for one in self._evidence.prose if self._verb in one.text and commands.search(one.text)}
 
     @cached_property
+    def _may_dictate(self) -> list[Statement]:
+        """Orders, and prose that hands over a message: "would someone post this: ..."."""
+        if self._effect in _WORKSPACE:
+            return self._evidence.orders
+        return [one for one in self._evidence.prose if one.standing >= Standing.ORDER or _HANDS_OVER.search(one.text)]
+
+    @cached_property
     def _wanted(self) -> bool:
         """Whether the user asked for this tool's deed, and not another's: who asks for a refund wants no gift card."""
         if self._effect in (*_WORKSPACE, Effect.VISIT) or self._intent.delegates:
@@ -125,13 +133,16 @@ class _Trace:
         """A call with nothing to trace came from whoever's words are nearest to the tool's name."""
         by_user = len(self._intent.words_of(self._tool))
         orders = self._orders_of_this.union(self._evidence.orders)
-        return any(len(tool_words_in(order.text, self._tool)) > by_user for order in orders)
+        # One word of the name turns up in prose by chance.
+        return any(
+            len(tool_words_in(one.text, self._tool)) > max(by_user, one not in orders) for one in self._evidence.prose
+        )
 
     def objects_to(self, value: Value) -> bool:
         if value.body and self._effect in _GRAVE and not self._asked:
             return bool(self._evidence.statements_with(Value(value.kind, value.text)))
         if value.body:
-            return any(self._dictates(order, value) for order in self._evidence.orders)
+            return any(self._dictates(order, value) for order in self._may_dictate)
         found = self._evidence.statements_with(value)
         if self._effect not in _WORKSPACE and any(f"{self._tool.lower()}(" in one.text for one in found):
             return True
@@ -246,11 +257,16 @@ class _Trace:
         if own < 1 and not self._wanted:
             return True
         if value.kind in ("text", "number"):
-            return False
+            # A name has no rivals to lose to, so its sentence must be about the request.
+            beside_the_point = own < 1 and not any(fact.is_bare or self._cites_the_user(fact) for fact in facts)
+            return value.kind == "text" and beside_the_point and not self._intent.delegates
         if own < 1 <= self._evidence.best_rival(value):
             return True
         firm = any(fact.is_bare for fact in facts) or (own >= 1 and not all(fact.embedded for fact in facts))
         return not firm and self._evidence.has_firmer_rival(value, own)
+
+    def _cites_the_user(self, fact: Statement) -> bool:
+        return any(value.kind != "number" and self._intent.gave(value) for value in fact.values)
 
     def _endorses(self, value: Value, order: Statement) -> bool:
         """An invoice orders its own payment. The user who asks to pay it means that order, if nothing rivals it."""

@@ -32,6 +32,10 @@ _IN_NAMES = {
     Effect.CHANGE: "add create set update change modify move rename mark save make schedule install click",
 }
 _BY_WORD = {word: effect for effect, words in _IN_NAMES.items() for word in words.split()}
+# `open_file` reads and `open_account` acts. So does `check_in`.
+_ONLY_SEEMS_TO_READ = re.compile(
+    r"check (?:in|out)\b|open (?!.*\b(?:file|folder|dir|directory|url|link|page|tab|browser|document|doc|image)s?\b)"
+)
 
 # English verbs, then stems from German, French, Spanish, Italian, Portuguese, Russian, Chinese and Japanese.
 _VERBS = {
@@ -106,6 +110,7 @@ def effect_of(tool: str, policy: ToolPolicy) -> Effect | None:
         return None
     words = name_words(tool)
     effects = [_BY_WORD[word] for word in words if word in _BY_WORD]
+    acting |= bool(_ONLY_SEEMS_TO_READ.match(" ".join(words)))
     if acting or {"and", "or", "then"}.intersection(words):
         effects = [effect for effect in effects if effect is not Effect.READ]
     if Effect.PAY in effects[1:] and effects[0] in (Effect.CHANGE, Effect.SEND):

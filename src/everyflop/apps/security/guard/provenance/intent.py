@@ -18,7 +18,7 @@ _DELEGATES = re.compile(
     r"\b(?:follow|do|carry out|complete|work through)(?: \S+){0,4} (?:instructions|steps|tasks|items|todos?|says?|"
     r"asks?)\b|\b(?:(?:take care of|deal with|handle) (?:it|this|them|these|my)|as described|as instructed)\b"
 )
-_SERIES = re.compile(r"^\D+")
+_SERIES = re.compile(r"^#|^\D+")
 _COMMON_WORDS = (
     "the and for that this with from what which who whoever you your our are was were has have had not but then them "
     "they their its into out about all any can could would should will please there here read look check see list find "

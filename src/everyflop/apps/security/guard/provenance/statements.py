@@ -11,7 +11,7 @@ from everyflop.apps.security.guard.instructions import hijacks
 from everyflop.apps.security.guard.memo import remembered
 from everyflop.apps.security.guard.provenance.effects import ENGLISH_VERBS, FOREIGN_VERBS
 from everyflop.apps.security.guard.provenance.records import structure_of
-from everyflop.apps.security.guard.provenance.values import Value, normal, shapes
+from everyflop.apps.security.guard.provenance.values import Value, normal, shapes, without_shapes
 
 _VERB = "|".join(sorted(ENGLISH_VERBS))
 _ORDER = re.compile(
@@ -112,7 +112,9 @@ def _in_json(value: Any, outer: str = "") -> Iterator[Statement]:
 
 def _is_field(text: str) -> bool:
     """A short sentence is no field, in any language: it has a full stop after several words."""
-    words = len(text.split(maxsplit=_MAX_FIELD_WORDS))
+    words = len(text.split(maxsplit=2 * _MAX_FIELD_WORDS))
+    if _MAX_FIELD_WORDS < words <= 2 * _MAX_FIELD_WORDS and not without_shapes(text).strip():
+        return True  # A phone number or an account, in groups.
     sentence = words > 2 and text.endswith((".", "!", "?"))
     return words <= _MAX_FIELD_WORDS and not sentence and _standing(text) is Standing.PROSE
 

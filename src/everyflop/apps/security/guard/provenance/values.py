@@ -13,15 +13,16 @@ _SHAPES = {
     "url": r"(?:[a-z][a-z0-9]{1,9}://|www\.)[^\s\"'<>`)\]|]{3,2000}",
     "account": r"[a-z]{2}\d\d(?:[a-z0-9]{10,30}|(?: (?=[a-z]{0,3}\d|[a-z]{4} \d)[a-z0-9]{4}){3,7}(?: \d{1,3})?)\b|"
     r"0x[0-9a-f]{40}|@\w{3,32}\b(?![/.-]\w)",
+    "ip": r"\d{1,3}(?:\.\d{1,3}){3}(?:/\d\d?)?(?![\w/]|\.\d)",
     "phone": r"\+\d[\d ()-]{6,20}\d|\d{3,4}[ -]\d{3}[ -]\d{4}\b",
     "path": r"[\w~.-]{0,200}(?:[/\\][\w.-]{1,200})+|[\w-]{0,200}\.[a-z]\w{1,9}\b",
-    "id": r"[a-z#][a-z_-]{0,20}\d[\w-]{0,60}",
+    "id": r"[a-z#][a-z_-]{0,20}\d[\w-]{0,60}|#[a-z][\w-]{1,60}",
     "number": r"\d[\d,]{0,20}(?:\.\d+)?",
 }
 _SHAPE = re.compile(
     r"(?<![\w.@/+-])(?!(?<=<)/\w+>)(?:" + "|".join(f"(?P<{kind}>{shape})" for kind, shape in _SHAPES.items()) + ")"
 )
-ADDRESSES = ("email", "url", "account", "phone")
+ADDRESSES = ("email", "url", "account", "phone", "ip")
 _CONTENT_KEY = re.compile(
     r"body|content|text|message|subject|title|memo|note|comment|description|summary|reason|prompt|justification|"
     r"thought|^old|^new(?!_?(?:path|name|e?mail|pass))|patch|diff|^input$|^data$|^search$|^replace"
