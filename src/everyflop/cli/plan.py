@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
+import psutil
 import typer
 from typer import Argument, Option
 
@@ -22,6 +23,10 @@ def _splitting(text: str) -> Any:
     return Option(help=text, rich_help_panel="Prefill and decode")
 
 
+def _offloading(text: str) -> Any:
+    return Option(help=text, min=0, rich_help_panel="Larger than the card")
+
+
 @app.command()
 def plan(
     model: Annotated[str, Argument(help="A config.json, its folder, or a Hub id. No weights are fetched.")],
@@ -38,6 +43,9 @@ def plan(
     output_len: Annotated[int | None, Option(help="Output tokens. Default: 128.", min=1)] = None,
     concurrency: Annotated[list[int] | None, Option(help="Give the ceilings for this many users.", min=1)] = None,
     gpu_memory_utilization: Annotated[float, Option(help="The share of memory that the engine takes.")] = 0.92,
+    cpu_offload_gb: Annotated[float, _offloading("GiB of weights to take off the card.")] = 0,
+    host_memory_gb: Annotated[float | None, _offloading("GiB free on the host. Default: this machine's.")] = None,
+    host_link_gb_s: Annotated[float | None, _offloading("GB/s from the host. Default: 25 on PCIe 4, 50 on 5.")] = None,
     trace: Annotated[Path | None, _splitting("An Azure, Mooncake or ShareGPT file: should its fleet be split?")] = None,
     goodput: Annotated[list[str] | None, _splitting("Limits in ms: ttft:1000,tpot:30,itl:100,e2el:20000.")] = None,
     gpus: Annotated[int | None, _splitting("GPUs in the fleet. Default: 8 replicas.")] = None,
@@ -51,7 +59,8 @@ def plan(
     from everyflop.bench.load.traces import read_trace
     from everyflop.bench.planning.disaggregation import MOST_REQUESTS, Targets, advise
     from everyflop.bench.planning.footprint import read_footprint
-    from everyflop.bench.planning.plan import Deployment, make_plan
+    from everyflop.bench.planning.offload import plan_offload, usual_link_gb_s
+    from everyflop.bench.planning.plan import GIB, Deployment, make_plan
     from everyflop.bench.planning.printing import print_advice, print_plan, print_sources
     from everyflop.bench.saved import read_all_reduce
 
@@ -70,11 +79,16 @@ def plan(
         advice = advise(deployment, read_trace(trace, MOST_REQUESTS), targets)
     elif goodput or gpus is not None:
         raise InputError("--goodput and --gpus plan a fleet for a trace. Give --trace with them.")
+    host_bytes = psutil.virtual_memory().available if host_memory_gb is None else host_memory_gb * GIB
+    offload = plan_offload(deployment, host_bytes, host_link_gb_s or usual_link_gb_s(sheet), cpu_offload_gb * GIB)
     print_plan(result, deployment)
+    if offload:
+        print(f"\n{offload.summary}")
     if advice:
         print_advice(advice, deployment.tp)
     if sources:
         print_sources(sheet)
     if json_path:
         saved = {"format": FORMAT, "version": VERSION, "model": model} | asdict(result)
+        saved |= {"offload": asdict(offload)} if offload else {}
         write_json(json_path, saved | ({"disaggregation": asdict(advice)} if advice else {}))

@@ -96,6 +96,12 @@ class Footprint:
     def weight_bytes(self) -> int:
         return self._cost.weight_bytes + self._cost.routed_bytes + WIDE_BYTES * self._cost.parameters.tables
 
+    @property
+    def movable_bytes(self) -> int:
+        """What may stay in host memory: the routed experts, or without any, the layers' matrices."""
+        head_bytes = round(self._cost.parameters.head * self.precision.head_bits / 8)
+        return self._cost.routed_bytes or self._cost.weight_bytes - head_bytes
+
     @cached_property
     def state_bytes(self) -> int:
         """What a sequence keeps in recurrent layers, whatever its length."""
