@@ -8,7 +8,6 @@ from everyflop.core.errors import InputError
 from everyflop.core.ranks import Place
 from everyflop.distributed.collectives import Group, Links
 from everyflop.engine.startup import Startup
-from everyflop.models.loading.loader import load_checked
 from everyflop.models.loading.sharded.loader import RankLoader
 from everyflop.models.sharding.share import share_of
 from tests.engine.common import open_llm
@@ -33,12 +32,12 @@ def test_nccl_collectives_are_captured_in_the_graphs(tiny, monkeypatch):
             captured.append(torch.cuda.is_current_stream_capturing())
             return backend.allreduce(*arguments)
 
-    def load(self, checkpoint):
+    def loader(self, checkpoint):
         share = share_of(self.spec, Place(0, 1, 1))
-        return load_checked(RankLoader(share, Links(group, group), checkpoint, self.dtype, self.max_length))
+        return RankLoader(share, Links(group, group), checkpoint, self.dtype, self.max_length)
 
     group.backend = Recording()
-    monkeypatch.setattr(Startup, "load", load)
+    monkeypatch.setattr(Startup, "loader", loader)
     llm = open_llm(tiny, **SMALL)
     graphs, calls = llm.engine.runner.graphs, len(captured)
     # One for the embedding, and two in each of the two layers.

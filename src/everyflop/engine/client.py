@@ -46,7 +46,7 @@ class ProcessConfig:
 class EngineClient:
     """`unavailable` is None while requests are taken, and otherwise the reason.
 
-    `on_launch` runs on each new engine before it is given any request, and `on_loss` as soon as one has failed.
+    Each of `on_launch` runs on each new engine before it is given any request, and `on_loss` as soon as one has failed.
     """
 
     info: EngineInfo
@@ -55,7 +55,7 @@ class EngineClient:
         self.unavailable: str | None = "The engine is starting."
         self.stats = EngineStats()
         self.restarts = 0
-        self.on_launch: Callable[[], Awaitable[None]] | None = None
+        self.on_launch: list[Callable[[], Awaitable[None]]] = []
         self.on_loss: list[Callable[[UnavailableError], None]] = []
         self.on_cache_events: Callable[[Sequence[CacheEvent]], None] | None = None
         self._config, self._process, self._on_output = config, process, on_output
@@ -140,8 +140,8 @@ class EngineClient:
     async def _launch(self) -> None:
         process, events = self._process, self.on_cache_events is not None
         await self.call(Launch(process.engine_class, self._config, process.step_timeout_s, process.polling, events))
-        if self.on_launch:
-            await self.on_launch()
+        for restore in self.on_launch:
+            await restore()
 
     def _lose(self, error: UnavailableError) -> None:
         for listener in self.on_loss:

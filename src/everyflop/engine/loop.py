@@ -81,6 +81,11 @@ class StepLoop:
             return self._update(launched)
         return output
 
+    def drain(self) -> StepOutput:
+        """Read the step in flight, and launch none."""
+        finished, self._in_flight = self._in_flight, None
+        return self._update(finished) if finished else StepOutput()
+
     def add(self, request: Request) -> None:
         self._adapters.check(request.adapter)
         self.scheduler.add(request)

@@ -24,7 +24,7 @@ from everyflop.hardware.device import memory_bytes
 from everyflop.hardware.roofline import Ceilings
 from everyflop.models.decoder import Decoder
 from everyflop.models.loading.checkpoint import Checkpoint
-from everyflop.models.loading.loader import Loader, load_checked
+from everyflop.models.loading.loader import Loader
 from everyflop.models.loading.modules import LayerOptions
 from everyflop.models.loading.sharded.loader import RankLoader
 from everyflop.models.sharding.share import share_of, share_weight_bytes
@@ -125,7 +125,8 @@ class _RankStartup(Startup):
             replace(config, gpu_memory_utilization=config.gpu_memory_utilization / seat.sharers), seat.device
         )
         self._seat, self._share = seat, share_of(self.spec, place, config.enable_expert_parallel)
-        self.samples, self.first_layer = place.rank == LEADER, self._share.layers.start
+        self.samples = place.rank == LEADER
+        self.layers = self._share.layers
         # gloo goes through the host, which a graph cannot do.
         self.graphs &= seat.nccl
 
@@ -163,9 +164,9 @@ class _RankStartup(Startup):
         """Only the leader reports a roofline."""
         return super().ceilings() if self._share.place.rank == LEADER else Ceilings(0.0, 0.0)
 
-    def load(self, checkpoint: Checkpoint) -> Decoder:
+    def loader(self, checkpoint: Checkpoint) -> Loader:
         settings = self.dtype, self.max_length, self.quantization, self._world.check, LayerOptions.of(self.config)
-        return load_checked(RankLoader(self._share, self._world.links, checkpoint, *settings))
+        return RankLoader(self._share, self._world.links, checkpoint, *settings)
 
     def whole_ends(self, decoder: Decoder, checkpoint: Checkpoint) -> Decoder:
         loader = Loader(self.spec, checkpoint, self.dtype, self.max_length, self.quantization)
@@ -182,9 +183,6 @@ class _RankStartup(Startup):
         own = plan_capacity(config, share.spec, self.device, self.dtype, loaded_bytes, needs, share.layers, groups)
         offers = world.exchange({name: getattr(own, name) for name in _AGREED})
         return replace(own, **{name: min(offer[name] for offer in offers) for name in _AGREED})
-
-    def paged_model(self, decoder: Decoder, capacity: Capacity) -> PagedModel:
-        return PagedModel(decoder, capacity, self.config.deterministic, self._share.layers)
 
     def runner(self, model: PagedModel, sampler: Sampler | None, drafting: Drafting | None) -> RankRunner:
         kind = LeadingRunner if self._world.leads else RankRunner

@@ -22,7 +22,7 @@ from everyflop.models.decoder import Decoder, decoder_cost
 from everyflop.models.kernel_use import kernel_uses
 from everyflop.models.loading.checkpoint import Checkpoint
 from everyflop.models.loading.hub import model_folder
-from everyflop.models.loading.loader import load_decoder
+from everyflop.models.loading.loader import Loader, load_checked
 from everyflop.models.loading.modules import LayerOptions
 from everyflop.models.loading.opening import open_checkpoint
 from everyflop.models.loading.tokenizer_files import has_tokenizer, read_tokenizer
@@ -68,14 +68,14 @@ class Startup:
 
     # Whether this process draws tokens and drafts.
     samples = True
-    # The first of the decoder's layers that it holds.
-    first_layer = 0
 
     def __init__(self, config: EngineConfig, device: torch.device) -> None:
         self.config, self.device = config, device
         # The config comes first, so that a model which cannot run is refused before its weights are downloaded.
         self.spec = spec = read_spec(folder := model_folder(config, weights=False), config)
         self.vision = choose_vision(config, folder, spec)
+        # Those that this process holds.
+        self.layers = range(len(spec.layers))
         self.dtype = choose_dtype(config, spec, device)
         self.max_length = choose_max_length(config, spec)
         self.dummy = config.load_format == "dummy"
@@ -96,15 +96,15 @@ class Startup:
             ceilings = self.ceilings()
             held_before = _held_bytes(device)
             checkpoint = open_checkpoint(folder, spec, device, config.load_format, config.config_format)
-            decoder = self.load(checkpoint)
+            decoder = load_checked(self.loader(checkpoint))
             drafter = self._drafter(choice, folder, checkpoint, decoder) if choice else None
             if device.type == "cuda" and would_use_own_head(config, spec, checkpoint):
                 choice, drafter = self._own_head(folder, checkpoint, decoder)
-            images = self.vision and load_images(config, self.vision, spec, checkpoint, self.dtype, self.first_layer)
+            images = self.vision and load_images(config, self.vision, spec, checkpoint, self.dtype, self.layers.start)
             workspace = images and tower_workspace(images, self.max_length)
             capacity = self.capacity(_held_bytes(device) - held_before, choice)
             del workspace
-            model = self.paged_model(decoder, capacity)
+            model = PagedModel(decoder, capacity, config.deterministic, self.layers)
             drafting = Drafting(drafter, choice.settings, model) if choice and drafter else None
             runner = self.runner(model, self._sampler(capacity), drafting)
             runner.images = images
@@ -142,9 +142,9 @@ class Startup:
             _measured[self.device, self.dtype] = measure_ceilings(self.device, self.dtype)
         return _measured[self.device, self.dtype]
 
-    def load(self, checkpoint: Checkpoint) -> Decoder:
+    def loader(self, checkpoint: Checkpoint) -> Loader:
         options = LayerOptions.of(self.config)
-        return load_decoder(self.spec, checkpoint, self.dtype, self.max_length, self.quantization, options)
+        return Loader(self.spec, checkpoint, self.dtype, self.max_length, self.quantization, options)
 
     def whole_ends(self, decoder: Decoder, checkpoint: Checkpoint) -> Decoder:
         """The model with all of its embedding and head, which a drafter shares."""
@@ -153,9 +153,6 @@ class Startup:
     def capacity(self, loaded_bytes: int, drafter: DrafterChoice | None) -> Capacity:
         needs = drafter.needs if drafter else None
         return plan_capacity(self.config, self.spec, self.device, self.dtype, loaded_bytes, needs)
-
-    def paged_model(self, decoder: Decoder, capacity: Capacity) -> PagedModel:
-        return PagedModel(decoder, capacity, self.config.deterministic)
 
     def runner(self, model: PagedModel, sampler: Sampler | None, drafting: Drafting | None) -> ModelRunner:
         return ModelRunner(model, sampler, drafting)

@@ -32,6 +32,10 @@ class OutputRouter:
     def __len__(self) -> int:
         return len(self._choices)
 
+    @property
+    def generations(self) -> set[Generation]:
+        return set(self._generations.values())
+
     def follow(self, generation: Generation) -> None:
         for choice in generation.choices:
             self._generations[choice.request.id], self._choices[choice.request.id] = generation, choice
@@ -49,7 +53,7 @@ class OutputRouter:
 
     def fail_all(self, error: EveryflopError) -> list[int]:
         unfinished = []
-        for generation in set(self._generations.values()):
+        for generation in self.generations:
             generation.fail(error)
             unfinished += self.withdraw(generation, "error")
         return unfinished

@@ -1,5 +1,6 @@
 """Gives pages to sequences, from the prefix cache where it can, and records how the page tables change."""
 
+import os
 from collections.abc import Callable, Iterator
 from itertools import groupby, takewhile
 from typing import NamedTuple, Protocol
@@ -53,7 +54,7 @@ class PageTables:
         self.pool.on_evict = self._evicted
         self.groups, self.page_size, self.prefix_caching = groups, page_size, prefix_caching
         self.listener: CacheListener | None = None
-        self._table = table
+        self._table, self._weights = table, b""
         self._width = table.pages.shape[2]
         self._flat, self._by_group = table.pages.reshape(-1), table.pages.reshape(groups.count, -1)
         self._window_groups = range(groups.full, groups.count)
@@ -110,7 +111,7 @@ class PageTables:
         salt = repr((rotation_offset, sequence.request.adapter, sequence.request.cache_salt)).encode(
             errors="surrogatepass"
         )
-        if sequence.page_keys[:1] != [root := chain_hash(b"", salt)]:
+        if sequence.page_keys[:1] != [root := chain_hash(self._weights, salt)]:
             sequence.page_keys = [root]
         return self.keys(sequence, 0, tokens // self.page_size) if self.prefix_caching else []
 
@@ -218,6 +219,13 @@ class PageTables:
         self.pool.forget_prefixes()
         if self.listener:
             self.listener.cleared()
+
+    def follow_weights(self, fingerprint: bytes) -> None:
+        """Keys from now on name these weights, so that no page of others is found: on a disk, or in a later engine."""
+        self._weights, stray = fingerprint, os.urandom(KEY_BYTES)
+        # What a sequence under way goes on to write rests on pages of both, and is for nobody else.
+        for sequence in self._table.sequences.values():
+            sequence.page_keys = [chain_hash(stray, key) for key in sequence.page_keys]
 
     def take_updates(self) -> Ints:
         if not self._changed:

@@ -27,7 +27,7 @@ class Drafting:
             pairs = zip(drafter.decoder.spec.layers, drafter.borrowed, strict=True)
             self.views = [target.view(layer.mixer, index) for layer, index in pairs]
         elif drafter.decoder:
-            self.model = PagedModel(drafter.decoder, target.capacity)
+            self.model = PagedModel(drafter.decoder, target.capacity, memory=target.memory)
             self.caches, self.views = self.model.caches, self.model.views
 
 

@@ -14,18 +14,27 @@ from everyflop.models.decoder import Decoder
 from everyflop.models.layer_specs import DeltaSpec, MixerSpec
 from everyflop.runner.layout import Place, lay_out
 from everyflop.runner.sizing import Capacity
+from everyflop.runner.sleep import SleepMemory
 
 
 class PagedModel:
     """The decoder has the `held` layers of its spec, all by default. Page p, of any group, is `storage[:, p]`."""
 
-    def __init__(self, decoder: Decoder, capacity: Capacity, repeatable: bool = False, held: range | None = None):
+    def __init__(
+        self,
+        decoder: Decoder,
+        capacity: Capacity,
+        repeatable: bool = False,
+        held: range | None = None,
+        memory: SleepMemory | None = None,
+    ):
+        self.memory = memory
         spec, like = decoder.spec, decoder.embedding
         self.decoder, self.capacity, self.repeatable = decoder, capacity, repeatable
         self._held = range(len(spec.layers)) if held is None else held
         self.layout = lay_out(spec, capacity.groups, self._held)
-        self.storage = like.new_empty(
-            self.layout.planes, capacity.pages, self.layout.width * capacity.page_size, dtype=capacity.kv_dtype
+        self.storage = self._empty(
+            (self.layout.planes, capacity.pages, self.layout.width * capacity.page_size), capacity.kv_dtype
         )
         self.caches = [self._cache(index) for index in self._held]
         self.views = [self.view(spec.layers[index].mixer, index, repeatable) for index in self._held]
@@ -49,11 +58,14 @@ class PagedModel:
         self.decoder.forward(batches, self.caches, residual, list(zip(self.taps, streams, strict=True)))
         return residual
 
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self.memory.empty(shape, dtype) if self.memory else self.decoder.embedding.new_empty(shape, dtype=dtype)
+
     def _cache(self, index: int) -> KVCache | StateCache:
         mixer, like = self.decoder.spec.layers[index].mixer, self.decoder.embedding
         if mixer.recurrent:
             tail, matrix = ((self.capacity.states, *shape) for shape in mixer.recurrent)
-            return StateCache(like.new_empty(tail), like.new_empty(matrix, dtype=torch.float32))
+            return StateCache(self._empty(tail, like.dtype), self._empty(matrix, torch.float32))
         writer = self.decoder.layers[self._held.index(index if mixer.cache_source is None else mixer.cache_source)]
         scales = getattr(writer.mixer, "cache_scales", (1.0, 1.0)) if self.storage.element_size() == 1 else (1.0, 1.0)
         # A latent layer's one tensor is both its keys and its values.

@@ -145,7 +145,8 @@ class ModelRunner:
         # Cloned, so that the rows start on an aligned address whatever the hidden size.
         states = self.model.hidden[request.first_token : request.first_token + len(targets)].clone()
         chunks = zip(states.split(SCORE_ROWS), targets.split(SCORE_ROWS), strict=True)
-        return [score(self.decoder.logits(chunk), own_targets, request.top_count) for chunk, own_targets in chunks]
+        normalize = self.sampler is None or self.sampler.normalizes
+        return [score(self.decoder.logits(chunk), own, request.top_count, None, normalize) for chunk, own in chunks]
 
     def _run(self, key: GraphKey, part: Part, plan: StepPlan) -> None:
         with named_range(key[0]):
@@ -209,13 +210,15 @@ class ModelRunner:
             if batch.logprob_rows is None:
                 self._run(("tail", rows.size), partial(self._tail, rows), plan)
             else:
-                pending.logprobs = self._tail_with_logprobs(rows, batch.logprob_rows, batch)
+                pending.logprobs = self._tail_with_logprobs(plan, rows, batch.logprob_rows, batch)
         if self.drafter and self.drafter.follows:
             self._run(("follow", bucket.size), partial(self._follow, bucket), plan)
         self._finish(batch, pending)
 
-    def _tail_with_logprobs(self, rows: RowBucket, scored_rows: np.ndarray, batch: SamplingBatch) -> PendingTable:
-        """Logprobs are from before the edits, so the logits are copied. A chunk at a time bounds the memory."""
+    def _tail_with_logprobs(
+        self, plan: StepPlan, rows: RowBucket, scored_rows: np.ndarray, batch: SamplingBatch
+    ) -> PendingTable:
+        """Raw logprobs are from before the edits, so the logits are copied. A chunk at a time bounds the memory."""
         hidden, drawn, table = self.inputs.at_rows(self.model.hidden, rows), [], []
         for first in range(0, rows.size, SCORE_ROWS):
             logits = self.decoder.logits(hidden[first : first + SCORE_ROWS])
@@ -223,12 +226,15 @@ class ModelRunner:
                 in_chunk = (first <= scored_rows) & (scored_rows < first + SCORE_ROWS)
                 own = scored_rows[in_chunk] - first
                 (places,) = upload(self.device, own)
-                unedited = logits.index_select(0, places)
+                processed = self.sampler.processed
+                scored = logits if processed else logits.index_select(0, places)
                 drawn.append(self.sampler.draw(logits, rows.rows.part(first, first + SCORE_ROWS)))
                 if len(own):
                     tokens = drawn[-1].index_select(0, places).clamp_(min=0)
                     named = None if batch.named_tokens is None else batch.named_tokens[in_chunk]
-                    table.append(score(unedited, tokens, batch.top_count, named))
+                    if processed:
+                        scored = processed(logits.index_select(0, places), tokens, plan.row_requests[own + first])
+                    table.append(score(scored, tokens, batch.top_count, named, self.sampler.normalizes))
         if drawn:
             self._commit(torch.cat(drawn) if len(drawn) > 1 else drawn[0], rows)
         return table

@@ -1,4 +1,4 @@
-"""Logprobs: computed on the device from the logits as the model gave them, and read back a table at a time."""
+"""Logprobs: computed on the device from the logits, and read back a table at a time."""
 
 import numpy as np
 from torch import Tensor
@@ -14,8 +14,10 @@ SCORE_ROWS = 256
 PendingTable = list[list[Tensor]]
 
 
-def score(logits: Tensor, targets: Tensor, top_count: int, named_tokens: Ints | None = None) -> list[Tensor]:
-    logprobs = logits.log_softmax(-1)
+def score(
+    logits: Tensor, targets: Tensor, top_count: int, named_tokens: Ints | None = None, normalize: bool = True
+) -> list[Tensor]:
+    logprobs = logits.log_softmax(-1) if normalize else logits
     chosen = logprobs.gather(1, targets.long()[:, None])
     ranks = (logprobs > chosen).sum(-1) + 1
     count = min(max(top_count, 1), logits.shape[1])

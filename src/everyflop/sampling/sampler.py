@@ -11,10 +11,20 @@ from everyflop.kernels.sampling.draw import draw
 from everyflop.kernels.sampling.logit_edits import edit_logits
 from everyflop.kernels.sampling.request_state import RequestState, Rows
 from everyflop.kernels.sampling.watermark import Secret, watermark_keys
+from everyflop.sampling.processed import ProcessedLogits
 
 
 class Sampler:
-    def __init__(self, state: RequestState, vocab_size: int, logit_rows: int, watermark_key: str | None) -> None:
+    def __init__(
+        self,
+        state: RequestState,
+        vocab_size: int,
+        logit_rows: int,
+        watermark_key: str | None,
+        logprobs_mode: str = "raw_logprobs",
+    ) -> None:
+        self.processed = ProcessedLogits(len(state.words)) if logprobs_mode.startswith("processed") else None
+        self.normalizes = logprobs_mode.endswith("logprobs")
         self.state, device = state, state.words.device
         self._secret = Secret.of(watermark_key, device) if watermark_key else None
         self._masks = state.words.new_zeros(logit_rows, -(-vocab_size // 32))
@@ -23,6 +33,8 @@ class Sampler:
         self._drafts_sent = torch.cuda.Event() if device.type == "cuda" else None
 
     def admit(self, state_writes: Ints) -> None:
+        if self.processed:
+            self.processed.admit(state_writes)
         request_indices, columns, values = upload(self.state.words.device, *state_writes)
         self.state.words.view(-1)[request_indices.long() * self.state.layout.width + columns] = values
 

@@ -102,6 +102,11 @@ class Scheduler:
         self._planned_last = plan is not None
         return plan
 
+    def preempt_all(self) -> None:
+        """They keep their order, and are computed again from their first token. No step may be unread."""
+        for request_index in self.running[::-1].tolist():
+            self._preempt(request_index)
+
     def audit(self) -> None:
         self.cache.audit(self.running)
         if self.images:

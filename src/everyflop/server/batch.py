@@ -35,7 +35,7 @@ class BatchRun:
         self._answers, self._report = answers, report
         self._model = ServedModel(settings)
         self._engine = AsyncEngine(settings.engine, self._model, settings.process)
-        self._engine.client.on_launch = Adapters(settings, self._model, self._engine.client).restore
+        self._engine.client.on_launch.append(Adapters(settings, self._model, self._engine.client).restore)
 
     async def run(self, in_flight: int | None = None) -> None:
         """A request that fails is recorded, and the rest go on. The engine's death ends the run."""

@@ -198,8 +198,10 @@ class Metrics(Collector):
             for key, value in split.items():
                 family.add_metric([*values, key], value)
             yield family
-        cache = gauge("vllm:cache_config_info", "The cache's size.", labels=["engine", "block_size", "num_gpu_blocks"])
-        cache.add_metric([self._engine, str(self.info.page_size), str(self.info.num_pages)], 1)
+        sizes = {"block_size": self.info.page_size, "num_gpu_blocks": self.info.num_pages}
+        sizes["kv_cache_size_tokens"] = self.info.page_size * self.info.num_pages
+        cache = gauge("vllm:cache_config_info", "The cache's size.", labels=["engine", *sizes])
+        cache.add_metric([self._engine, *map(str, sizes.values())], 1)
         yield cache
         for histogram in (member for member in vars(self).values() if isinstance(member, Histogram)):
             buckets = list(zip([*map(str, histogram.bounds), "+Inf"], accumulate(histogram.counts), strict=True))

@@ -92,7 +92,7 @@ class _Server:
         self._client = self._engine.client
         self._metrics.follow(self._client)
         self._adapters = Adapters(settings, model, self._client)
-        self._client.on_launch = self._adapters.restore
+        self._client.on_launch.append(self._adapters.restore)
         if report is not None:
             self._client.on_loss.append(lambda error: report(False))
 

@@ -63,7 +63,7 @@ class CudaKernel:
         """With `launch_pdl` the kernel may start before its predecessor ends, and must call `await_inputs`."""
         self.binary()  # First, because it says what to install if the bindings are missing.
         device = torch.cuda.current_device()
-        _use_context(device)
+        use_context(device)
         function = _load(self, device)
         if warmup:
             return
@@ -72,9 +72,9 @@ class CudaKernel:
         stream = triton.runtime.driver.active.get_current_stream(device)
         if launch_pdl:
             settings = _dependent_launch(grid[0], self.threads, self.shared_bytes, stream)
-            return _call("cuLaunchKernelEx", settings, function, ctypes.addressof(pointers), 0)
+            return call_driver("cuLaunchKernelEx", settings, function, ctypes.addressof(pointers), 0)
         shape = (*grid, 1, 1, self.threads, 1, 1)
-        _call("cuLaunchKernel", function, *shape, self.shared_bytes, stream, ctypes.addressof(pointers), 0)
+        call_driver("cuLaunchKernel", function, *shape, self.shared_bytes, stream, ctypes.addressof(pointers), 0)
 
 
 def as_c_value(arg: Any) -> Any:
@@ -87,49 +87,51 @@ def as_c_value(arg: Any) -> Any:
 @cache
 def prefer_shared_share(function: int, percent: int) -> None:
     """Ask for this share of the most shared memory that an SM can have. A function that needs more still gets it."""
-    _call(
+    call_driver(
         "cuFuncSetAttribute",
         function,
-        _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+        cuda_driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
         percent,
     )
 
 
 @cache
-def _driver() -> Any:
+def cuda_driver() -> Any:
     from cuda.bindings import driver
 
     return driver
 
 
-def _call(name: str, *args: Any) -> Any:
-    status, *results = getattr(_driver(), name)(*args)
+def call_driver(name: str, *args: Any) -> Any:
+    status, *results = getattr(cuda_driver(), name)(*args)
     if status:
         raise EveryflopError(f"The CUDA driver refused {name}: {status.name}.")
-    return results[0] if results else None
+    return results if len(results) > 1 else next(iter(results), None)
 
 
 @cache
 def _primary_context(device: int) -> Any:
-    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device))
+    return call_driver("cuDevicePrimaryCtxRetain", call_driver("cuDeviceGet", device))
 
 
-def _use_context(device: int) -> None:
+def use_context(device: int) -> None:
     """A thread has no current context until torch first works on it."""
-    _call("cuCtxSetCurrent", _primary_context(device))
+    call_driver("cuCtxSetCurrent", _primary_context(device))
 
 
 @cache
 def _load(kernel: CudaKernel, device: int) -> Any:
-    function = _call("cuModuleGetFunction", _call("cuModuleLoadData", kernel.binary().cubin), kernel.name.encode())
-    limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
+    function = call_driver(
+        "cuModuleGetFunction", call_driver("cuModuleLoadData", kernel.binary().cubin), kernel.name.encode()
+    )
+    limit = cuda_driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    call_driver("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
     return function
 
 
 @lru_cache(maxsize=4096)
 def _dependent_launch(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
-    driver = _driver()
+    driver = cuda_driver()
     attribute, settings = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
@@ -142,9 +144,9 @@ def _dependent_launch(blocks: int, threads: int, shared_bytes: int, stream: int)
 
 @lru_cache(maxsize=4096)
 def _encode(tensor: TensorMap) -> Any:
-    driver = _driver()
+    driver = cuda_driver()
     kind = _SUM_TYPES[tensor.sum_type] if tensor.sum_type else f"UINT{8 * tensor.item_bytes}"
-    encoded = _call(
+    encoded = call_driver(
         "cuTensorMapEncodeTiled",
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         4,

@@ -52,21 +52,26 @@ def load_decoder(
 
 def load_checked(loader: "Loader") -> Decoder:
     """Refuse a tensor that was not used, and warn of odd or slow modules."""
-    decoder, spec, checkpoint = loader.decoder(), loader.spec, loader.checkpoint
-    # Older checkpoints store the rotary frequencies, which the config already gives.
-    unread = [name for name in checkpoint.unread() if not name.endswith("rotary_emb.inv_freq")]
-    if unread := [name for name in unread if not name.startswith(spec.unused_tensors)]:
-        raise ModelError(f"The checkpoint holds {unread[0]}, which the model in config.json has no place for.")
+    decoder = loader.decoder()
+    check_all_read(loader)
     for cause, modules in loader.remarks.items():
         others = f" and {len(modules) - 1:,} more" if len(modules) > 1 else ""
         log.warning(f"{modules[0]}{others}: {cause}.")
     return decoder
 
 
+def check_all_read(loader: "Loader") -> None:
+    spec, checkpoint = loader.spec, loader.checkpoint
+    # Older checkpoints store the rotary frequencies, which the config already gives.
+    unread = [name for name in checkpoint.unread() if not name.endswith("rotary_emb.inv_freq")]
+    if unread := [name for name in unread if not name.startswith(spec.unused_tensors)]:
+        raise ModelError(f"The checkpoint holds {unread[0]}, which the model in config.json has no place for.")
+
+
 class Loader(ModuleLoader):
-    def decoder(self) -> Decoder:
+    def decoder(self, with_layers: bool = True) -> Decoder:
         embedding = self.embedding()
-        layers = tuple(self.layer(index) for index in track(range(len(self.spec.layers)), "Loading weights"))
+        layers = tuple(map(self.layer, track(range(len(self.spec.layers)), "Loading weights"))) if with_layers else ()
         head, final_norm = self.head(embedding), self.norm("model.norm")
         return Decoder(self.spec, embedding, layers, final_norm, head, self.embedding_scale(), self.layer_inputs())
 
@@ -78,7 +83,7 @@ class Loader(ModuleLoader):
             return self._root(self.spec.hidden_size)
         # Random attention averages a sequence's tokens, until deep layers would send them all to the same experts.
         routes_dummies = isinstance(self.checkpoint, DummyCheckpoint) and any(each.experts for each in self.spec.layers)
-        return DUMMY_EMBEDDING_SCALE if routes_dummies else 1.0
+        return DUMMY_EMBEDDING_SCALE if routes_dummies and not self.options.reloadable else 1.0
 
     def layer_inputs(self) -> LayerInputs | None:
         spec, linear_spec = self.spec, layer_input_projection(self.spec)

@@ -18,6 +18,7 @@ from everyflop.models.linears import LinearSpec
 from everyflop.models.loading.checkpoint import Checkpoint, DummyCheckpoint
 from everyflop.models.loading.quantized.matrix import Matrix, fused_weight, join_rows
 from everyflop.models.loading.quantized.reading import is_quantized, read_matrix
+from everyflop.models.loading.quantized.requantizing import StoredForm, round_to_form
 from everyflop.models.loading.quantized.rounding import round_to_nearest
 from everyflop.models.quantized.formats import Format, Quantization
 from everyflop.models.rotary import rotation_table
@@ -36,6 +37,8 @@ class LayerOptions:
     # Each linear layer keeps room for this many adapters.
     max_loras: int = 0
     max_lora_rank: int = SMALLEST_BANK_RANK
+    # Other weights may be loaded into them later.
+    reloadable: bool = False
 
     @classmethod
     def of(cls, config: EngineConfig) -> "LayerOptions":
@@ -68,6 +71,8 @@ class ModuleLoader:
         self._rotations: dict[RopeSpec, Tensor] = {}
         # The modules that were stored oddly or will run slowly, by cause.
         self.remarks: dict[str, list[str]] = {}
+        # Of the modules that first came quantised.
+        self._stored_forms: dict[str, StoredForm] = {}
 
     def rotations(self, rope: RopeSpec) -> Tensor:
         if rope not in self._rotations:
@@ -113,7 +118,13 @@ class ModuleLoader:
                 matrix = self.quantized_matrix(module, rows, columns, format_)
                 if matrix.remark:
                     self._remark(module, matrix.remark)
+                if self.options.reloadable and module not in self._stored_forms:
+                    self._stored_forms[module] = StoredForm.of(matrix)
                 return self._for_chip(matrix, format_)
+            if form := self._stored_forms.get(module):
+                return self._for_chip(
+                    round_to_form(self.tensor(f"{module}.weight", rows, columns), format_, form), format_
+                )
             if self.stored_as.format_of(module):
                 self._remark(module, "stored and run unquantised, though the config does not skip it")
         values = self.tensor(f"{module}.weight", rows, columns)

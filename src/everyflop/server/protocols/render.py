@@ -9,6 +9,7 @@ from everyflop.core.errors import RequestError
 from everyflop.server.errors import ApiError
 from everyflop.server.exchange import Exchange, json_response
 from everyflop.server.fleet.adapter_marks import mark_adapter
+from everyflop.server.protocols.image_features import write_features
 from everyflop.server.served_model import ServedModel
 from everyflop.server.service import SERVICE
 
@@ -38,6 +39,9 @@ def render_handler(exchange_type: type[Exchange], as_list: bool) -> Handler:
             if adapter and service.model.in_fleet:
                 prompts = [mark_adapter(prompt, adapter.key) for prompt in prompts]
             rendered: list[dict[str, Any]] = [{"token_ids": prompt} for prompt in prompts]
+            # A fleet's router asks before every request, and has no use for the pixels.
+            for index, images in () if service.model.in_fleet else exchange.job.images.items():
+                rendered[index]["features"] = write_features(images)
             if getattr(body, "return_token_offsets", None):
                 for entry, text in zip(rendered, exchange.job.texts, strict=True):
                     entry["token_offsets"] = _offsets(service.model, text, body, len(entry["token_ids"]))

@@ -38,11 +38,11 @@ class RankLoader(Loader):
         super().__init__(share.spec, checkpoint, dtype, max_length, quantization, options)
         self._share, self._links, self._before_layer = share, links, before_layer
 
-    def decoder(self) -> RankDecoder:
+    def decoder(self, with_layers: bool = True) -> RankDecoder:
         spec, place, vocabulary = self.spec, self._share.place, self._share.cut("lm_head")
         nothing = torch.empty(0, spec.hidden_size, dtype=self.dtype, device=self.checkpoint.device)
         embedding = self.embedding() if place.is_first_stage or (place.is_last_stage and spec.tied_head) else nothing
-        layers = tuple(self.layer(index) for index in track(self._share.layers, "Loading weights"))
+        layers = tuple(map(self.layer, track(self._share.layers, "Loading weights"))) if with_layers else ()
         embeds, rows = nothing.new_zeros(spec.vocab_size), vocabulary.size if vocabulary else spec.vocab_size
         embeds[place.tensor_rank * rows : (place.tensor_rank + 1) * rows] = 1
         return RankDecoder(
