@@ -40,9 +40,11 @@ def remember_tiles(tower):
     tower.forward = remembering
 
 
-def compare(model, paths):
-    llm = LLM(model, dtype="float32", max_model_len=4096, num_gpu_blocks_override=256)
-    processor = transformers.AutoProcessor.from_pretrained(model, backend="pil")
+def compare(model, paths, tokens=TOKENS, **preprocessing):
+    llm = LLM(
+        model, dtype="float32", max_model_len=4096, num_gpu_blocks_override=256, mm_processor_kwargs=preprocessing
+    )
+    processor = transformers.AutoProcessor.from_pretrained(model, backend="pil", **preprocessing)
     oracle = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32).eval()
     oracle.to(llm.engine.runner.device)
     remember_tiles(oracle.model.vision_model)
@@ -50,10 +52,10 @@ def compare(model, paths):
         for shown in (pair[:1], pair[1:], pair[::-1]):
             pictures = [Image.open(path) for path in shown]
             messages = conversation(pictures)
-            (ours,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=TOKENS), use_tqdm=False)
+            (ours,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=tokens), use_tqdm=False)
             text = processor.apply_chat_template(messages, add_generation_prompt=True)
             inputs = processor(text=text, images=pictures, return_tensors="pt").to(oracle.device)
-            theirs = oracle.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0].tolist()
+            theirs = oracle.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0].tolist()
             answer = ours.outputs[0]
             row = {
                 "pictures": [path.name for path in shown],

@@ -3,11 +3,13 @@
 import json
 import re
 import shutil
+from importlib.resources import files
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.image_tokens import compare
 from everyflop import EveryflopError, LoRARequest
 from tests.adapters import random_adapter
 from tests.engine.common import exactly, open_llm
@@ -215,3 +217,12 @@ def test_offloaded_pages_come_back_only_for_the_same_image(tiny_model, tmp_path)
     other, same = (ask(llm, model, [model.prompt(picture)])[0] for picture in (C, A))
     llm.engine.close()
     assert other.num_cached_tokens == 0 and same.num_cached_tokens >= 48
+
+
+@pytest.mark.slow
+def test_smolvlms_real_weights_give_transformers_tokens():
+    """On whole pictures: with tiles it takes minutes, and `benchmarks.image_tokens` does that."""
+    paths = [files(pytest.importorskip("sklearn.datasets.images")) / name for name in ("china.jpg", "flower.jpg")]
+    rows = list(compare("HuggingFaceTB/SmolVLM-256M-Instruct", paths, 12, do_image_splitting=False))
+    assert [row["equal"] for row in rows] == [True] * 3
+    assert rows[0]["text"] != rows[1]["text"]

@@ -114,6 +114,7 @@ def serve(
     enable_force_include_usage: Annotated[bool, _text("Put usage in every stream.")] = False,
     enable_per_request_metrics: Annotated[bool, _text("Put timings in each answer.")] = False,
     language_model_only: Annotated[bool, _images("Load no vision tower, and refuse images.")] = False,
+    encoder_cache_tokens: Annotated[int | None, _images("Embeddings kept, and the most that one image makes.")] = None,
     limit_mm_per_prompt: Annotated[str | None, _images('Images in a prompt, as {"image": 4}.')] = None,
     allowed_media_domains: Annotated[list[str] | None, _images("Fetch from these hosts only, public or not.")] = None,
     allowed_local_media_path: Annotated[str | None, _images("A folder that file:// URLs may read.")] = None,

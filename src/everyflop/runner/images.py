@@ -86,7 +86,7 @@ class ImageRunner:
                 )
         return [shown[key] for key in keys]
 
-    def warm_up(self, adapters: bool) -> None:
+    def warm_up(self, adapters: bool, max_length: int) -> None:
         """Run the tower's first layers on blank images. Call it before any image is encoded."""
         if (tower := self.tower) is None:
             return
@@ -96,7 +96,10 @@ class ImageRunner:
         sizes = [(1, side * limits.token_side) for side in WARM_UP_SIDES]
         for tiles, side in [(tiles, limits.tile_side) for tiles in (1, 2, 3, 4)] if limits.tile_side else sizes:
             tokens = tiles * (side // limits.token_side) ** 2
-            if tokens <= min(limits.cache_tokens, spec.most_tokens or tokens) and side <= limits.longest_side:
+            if (
+                tokens <= min(limits.cache_tokens, max_length, spec.most_tokens or tokens)
+                and side <= limits.longest_side
+            ):
                 pixels = ImagePixels(b"", tiles, side, side, (0, 0, 0), (1, 1, 1), bytes(tiles * side * side * 3))
                 for lora_index in (NO_ADAPTER, 0)[: 1 + adapters]:
                     list(self._passes(tower, pixels, np.arange(tokens, dtype=np.int32), tiles, lora_index))
@@ -116,4 +119,4 @@ def _grid_rotations(table: Tensor, positions: Tensor, grid_pairs: tuple[int, int
     for axis, count in enumerate(grid_pairs, 1):
         own = slice(axis, min(3 * count, pairs), 3)
         by_axis[0, :, :, own] = by_axis[axis, :, :, own]
-    return by_axis[0].flatten(1)
+    return by_axis[0].flatten(1).contiguous()

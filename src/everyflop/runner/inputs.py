@@ -14,6 +14,9 @@ from everyflop.kernels.sampling.step_inputs import gather_rows
 from everyflop.runner.buckets import Bucket, RowBucket, StepShape
 from everyflop.runner.results import Turn
 
+# A step with images has no graph, so a large one need not be padded to a bucket.
+MIN_FITTED_TOKENS, FITTED_MULTIPLE = 512, 16
+
 
 class _Copy(NamedTuple):
     host: Ints
@@ -60,6 +63,8 @@ class StepInputs:
         if self.buckets:
             bucket = self.buckets[bisect_left(self._sizes, tokens)]
             rows = self.row_buckets[bisect_left(self._sizes, row_count)]
+            if plan.images and not plan.depth and tokens > MIN_FITTED_TOKENS:
+                self._bind(bucket := Bucket(tokens + -tokens % FITTED_MULTIPLE, self._shape))
         else:
             self._bind(bucket := Bucket(tokens, self._shape))
             self._bind(rows := RowBucket(row_count))

@@ -1,6 +1,7 @@
 // Flash attention for Hopper. A block stays on its SM and takes tiles of 128 queries of one head. Its producer streams
 // K and V. Each consumer runs the softmax of one tile of keys while the tensor cores multiply for the tile before it.
 // The launcher defines HEAD (64, 128 or 256; TMA pads a narrower head with zeros), TILE_KEYS and STAGES.
+// The GEMMs cover only the first DIMS of those: all, or 80 for the heads of 72 that vision towers have.
 #include "hopper.cuh"
 #include "softmax.cuh"
 
@@ -132,9 +133,9 @@ struct Consumer {
   const int warp;
   QueryRing::Cursor q_cursor;
   KeyRing::Cursor k_cursor, v_cursor;
-  float scores[TILE_KEYS / 2], out[HEAD / 2];
+  float scores[TILE_KEYS / 2], out[DIMS / 2];
   u32 weights[TILE_KEYS / 16][4];
-  u32 q[Q_IN_REGISTERS ? HEAD / 16 : 1][4];
+  u32 q[Q_IN_REGISTERS ? DIMS / 16 : 1][4];
 
   DEVICE Consumer(Shared& shared, const Problem& problem, int warp) : shared(shared), problem(problem), warp(warp) {}
 
@@ -150,7 +151,7 @@ struct Consumer {
   DEVICE void start_scores() {
     pin(scores);
     wgmma_fence();
-    UNROLL for (int i = 0; i < HEAD / 16; ++i) {
+    UNROLL for (int i = 0; i < DIMS / 16; ++i) {
       const u64 keys = shared.k[k_cursor.stage][i / SLICES].descriptor(0, i % SLICES);
       if constexpr (Q_IN_REGISTERS) {
         wgmma(scores, q[i], keys, i > 0);
@@ -194,7 +195,7 @@ struct Consumer {
   }
 
   DEVICE void scale_out(const float (&factors)[2]) {
-    UNROLL for (int i = 0; i < HEAD / 2; ++i) out[i] *= factors[i / 2 % 2];
+    UNROLL for (int i = 0; i < DIMS / 2; ++i) out[i] *= factors[i / 2 % 2];
   }
 
   // `position` is that of the warp's first query among the keys.
@@ -213,7 +214,7 @@ struct Consumer {
 
   DEVICE void attend(const Work& work, const TensorMap& out_map) {
     if (work.keys.length == 0) {
-      UNROLL for (int i = 0; i < HEAD / 2; ++i) out[i] = 0;
+      UNROLL for (int i = 0; i < DIMS / 2; ++i) out[i] = 0;
       return write(work, out_map, {minus_infinity(), minus_infinity()});
     }
     const int first_query = work.first_query + 16 * warp;
@@ -226,7 +227,7 @@ struct Consumer {
 
     shared.q_ring.wait(q_cursor);
     if constexpr (Q_IN_REGISTERS) {
-      UNROLL for (int i = 0; i < HEAD / 16; ++i) shared.q[i / SLICES].load_fragment(q[i], 16 * warp, i % SLICES);
+      UNROLL for (int i = 0; i < DIMS / 16; ++i) shared.q[i / SLICES].load_fragment(q[i], 16 * warp, i % SLICES);
     }
     shared.k_ring.wait(k_cursor);
     start_scores();
@@ -235,7 +236,7 @@ struct Consumer {
     mask(work.last_key, position, work.keys.length);
     softmax.add(scores, problem.scale_log2, shrink);
     round_weights();
-    UNROLL for (int i = 0; i < HEAD / 2; ++i) out[i] = 0;
+    UNROLL for (int i = 0; i < DIMS / 2; ++i) out[i] = 0;
 
     const auto step = [&](int key, bool masked) {
       shared.k_ring.wait(k_cursor);
@@ -275,7 +276,9 @@ struct Consumer {
   DEVICE void write(const Work& work, const TensorMap& out_map, const float (&log_sums)[2]) {
     const int first_query = work.first_query + 16 * warp;
     if (first_query >= work.queries.length) return;
-    shared.outboxes[warp].send(out, out_map, work.queries.corner(0, first_query, work.head));
+    float panels[HEAD / 2] = {};
+    UNROLL for (int i = 0; i < DIMS / 2; ++i) panels[i] = out[i];
+    shared.outboxes[warp].send(panels, out_map, work.queries.corner(0, first_query, work.head));
     if (problem.log_sum_exp == nullptr) return;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int query = first_query + lane_index() / 4 + 8 * half;

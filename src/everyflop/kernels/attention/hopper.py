@@ -14,6 +14,7 @@ from everyflop.kernels.runtime.launch import launch
 
 TILE_QUERIES = 128
 STAGES = 2
+NARROW_DIMS = 80
 # Keys and values that the blocks in flight may share. An H100 has 50 MB of L2.
 L2_BUDGET_BYTES = 32 << 20
 
@@ -47,7 +48,8 @@ def hopper_attention(
     heads, head_dim = q.shape[2:]
     width = next(width for width in (64, 128, 256) if head_dim <= width)
     tile_keys = 64 if width == 256 else 128
-    defines = {"HEAD": width, "TILE_KEYS": tile_keys, "STAGES": STAGES, "CLUSTER": 1}
+    dims = NARROW_DIMS if 64 < head_dim <= NARROW_DIMS else width
+    defines = {"HEAD": width, "DIMS": dims, "TILE_KEYS": tile_keys, "STAGES": STAGES, "CLUSTER": 1}
     if q.dtype == torch.float16:
         defines["FLOAT16"] = 1
     tile_bytes = (TILE_QUERIES + 2 * STAGES * tile_keys) * width * q.element_size()

@@ -1,6 +1,7 @@
 """Cases for the engine's attention beyond Llama's: sinks, wide heads, latent attention, and long prompts on Hopper."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,8 +36,12 @@ def step_case(
     sinks: bool = False,
     tail: int = 0,
     dtype: torch.dtype = BF16,
+    spans: int = 0,
 ) -> Case:
-    """One step over pages that lie apart, with NaN in every unused slot. A `tail` makes the cache a latent one."""
+    """One step over pages that lie apart, with NaN in every unused slot. A `tail` makes the cache a latent one.
+
+    With `spans`, queries see each other in runs of that many, as an image's do.
+    """
     contexts, counts = np.array(shapes, np.int32).T
     width, key_dim = -(-int(contexts.max()) // PAGE_SIZE), head_dim + tail
 
@@ -50,6 +55,9 @@ def step_case(
         queries = draw.normal(int(counts.sum()), heads[0], key_dim, dtype=dtype)
         sequences = Sequences(np.arange(len(shapes), dtype=np.int32), counts, contexts - counts)
         plan = plan_attention(sequences, table, queries, cache)
+        if spans:
+            ahead = np.concatenate([np.arange(count)[::-1] % spans for count in counts])
+            plan = replace(plan, ahead=draw.integers(ahead.tolist()))
         return queries, cache, plan, 3 * draw.normal(heads[0], dtype=FP32) if sinks else None
 
     def run(queries: Tensor, cache: KVCache, plan: AttentionPlan, sinks: Tensor | None) -> Tensor:
@@ -111,6 +119,8 @@ def _adapted(add: Callable[..., None], out: Tensor, *rest: Tensor) -> Tensor:
 def _cases() -> Iterator[Case]:
     yield step_case("paged_attention", (16, 2), 64, window=128, sinks=True)
     yield step_case("paged_attention", (32, 4), 512)
+    yield step_case("encoder_attention in pages", (16, 8), 256, window=64, spans=40)
+    yield step_case("encoder_attention in pages", (32, 16), 128, (*MIXED, (2100, 12)), spans=70)
     yield step_case("latent_attention", (16, 1), RANK, tail=ROTARY)
     yield step_case("latent_attention", (128, 1), RANK, tail=ROTARY, fp8=True)
     yield step_case("prompt_attention", (32, 8), 128, PROMPTS, fp8=True)
