@@ -56,7 +56,7 @@ def launch_everything(runner: ModelRunner) -> None:
             if runner.decoder.has_head and rows.size < bucket.size <= SCORE_ROWS:
                 runner.decoder.logits(runner.model.hidden[: bucket.size])
     if runner.images:
-        runner.images.warm_up(runner.capacity.adapters > 0)
+        runner.images.warm_up(runner.capacity.adapters > 0, runner.capacity.max_length)
     runner.model.hidden.zero_()
 
 
