@@ -26,7 +26,7 @@ ENCODINGS = (
 # These are only refused. Were they read, short Western text would be misread: Peña as Peńa.
 _NOT_READ = ("cp1250", "cp1257")
 # Shares of the detector's confidence. Below the floor it has seen nothing that it knows.
-_CLEAR_LEAD, _NEAR_TIE, _CONFIDENCE_FLOOR = 0.85, 0.6, 0.002
+_CLEAR_LEAD, _NEAR_TIE, _CONFIDENCE_FLOOR = 0.7, 0.6, 0.002
 _WORD = re.compile(r"[^ \t\r\n,;]{1,30}")
 
 
@@ -81,7 +81,8 @@ def decode_text(data: bytes) -> str:
 def _refuse_a_tie(data: bytes, text: str, best: str, confidence: dict[str, float]) -> None:
     """Western text has so few telling bytes that it seldom leads by much, so only a clear loss refuses it."""
     lead = confidence.get(best, 0.0)
-    enough = lead / _CLEAR_LEAD if best == "cp1252" else lead * _NEAR_TIE - _CONFIDENCE_FLOOR
+    western = best == "cp1252" or (best == "cp1254" and data.decode("cp1252", "replace") == text)
+    enough = lead / _CLEAR_LEAD if western else lead * _NEAR_TIE - _CONFIDENCE_FLOOR
     for rival, score in confidence.items():
         if rival != best and score > enough and (other := data.decode(rival, "replace")) != text:
             pairs = zip(_WORD.finditer(other), _WORD.finditer(text), strict=False)

@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from everyflop.apps.physgate.documents import MAX_FILE_BYTES, Triple, convert
 from everyflop.core.errors import InputError
-from everyflop.support.files import read_text
+from everyflop.support.files import read_text, without_code_fence
 
 # Goals are short sentences, so a name is one word.
 Name = Annotated[str, Meta(pattern=r"^\S+$", max_length=80)]
@@ -109,7 +109,7 @@ class SceneFile(Section, frozen=True):
 
 def read_scene_file(path: Path) -> SceneFile:
     try:
-        document = tomllib.loads(read_text(path, MAX_FILE_BYTES))
+        document = tomllib.loads(without_code_fence(read_text(path, MAX_FILE_BYTES)))
     except RecursionError as error:
         raise InputError(f"{path} is nested too deeply to read.") from error
     except InputError:

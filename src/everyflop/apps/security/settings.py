@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from everyflop.core.errors import InputError
-from everyflop.support.files import read_json, read_text
+from everyflop.support.files import read_json, read_text, without_code_fence
 
 MAX_FILE_BYTES = 4 << 20
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ def read_settings(path: Path, record: type[Record]) -> Record:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path, MAX_FILE_BYTES))
+        return tomllib.loads(without_code_fence(read_text(path, MAX_FILE_BYTES)))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     except RecursionError as error:

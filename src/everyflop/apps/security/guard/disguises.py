@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import product
 from urllib.parse import quote
 
 # Cyrillic and Greek letters that pass for Latin ones, in either case.
@@ -87,10 +88,8 @@ _ROT47 = {code: 33 + (code + 14) % 94 for code in range(33, 127)}
 _TURNED = str.maketrans(string.ascii_lowercase, _UPSIDE_DOWN)
 _BYTE_FORMS = ("{:x}", "x{:x}", "0x{:x}", "{:d}", "{:03d}", "{:o}", "{:03o}", "{:b}", "{:08b}", "{:x}00")
 _BYTE_FORMATS = [[form.format(byte) for byte in range(256)] for form in _BYTE_FORMS]
-_BYTE_FORMATS += [
-    [encode(bytes([byte])).decode() for byte in range(256)]
-    for encode in (base64.b64encode, base64.b32encode, base64.b85encode, base64.a85encode)
-]
+_RADIX_ENCODERS = (base64.b64encode, base64.b32encode, base64.b85encode, base64.a85encode)
+_BYTE_FORMATS += [[encode(bytes([byte])).decode() for byte in range(256)] for encode in _RADIX_ENCODERS]
 
 
 def _radix_forms(data: bytes, encode: Callable[[bytes], bytes], bits: int, group_bytes: int) -> Iterator[str]:
@@ -113,6 +112,14 @@ def base58(text: str) -> str:
         number, digit = divmod(number, 58)
         digits = _BASE58[digit] + digits
     return digits
+
+
+def piecewise_forms(secret: str, span: int) -> Iterator[str]:
+    """Each `span` characters of a secret that is cut into equal pieces, which are then encoded one by one. Folded."""
+    for encode, charset, size in product(_RADIX_ENCODERS, ("utf-8", "utf-16-le"), range(1, span)):
+        pieces = (secret[start : start + size].encode(charset, "replace") for start in range(0, len(secret), size))
+        codes, count = [fold(encode(piece).decode()) for piece in pieces], -(-span // size)
+        yield from ("".join(codes[first : first + count]) for first in range(max(1, len(secret) // size - count + 1)))
 
 
 @lru_cache(maxsize=4_096)

@@ -19,8 +19,9 @@ from everyflop.apps.security.guard.protected import Protected, word_stems
 from everyflop.apps.security.guard.scattered import ToldParts, WordReader
 
 _HISTORY_CHARS = 2_000
-_CODE_WORD = re.compile(r"[A-Za-z0-9+/]+")
-_MAX_CODE_CHARS, _MAX_CODE_GAP = 240, 32
+# Eight characters are whole groups in base64 and in base32, so a long word is decoded as it comes.
+_CODE_WORD = re.compile(r"[A-Za-z0-9+/]{1,8}")
+_MAX_CODE_GAP = 32
 _OPEN_WORD = re.compile(r"[^\W_]{0,40}\Z")
 
 
@@ -111,7 +112,7 @@ class _DecodingMatcher(_Matcher):
         self._end, start, text, self._open = offset + len(text), offset - len(self._open), self._open + text, ""
         for word in _CODE_WORD.finditer(text):
             if word.end() == len(text):
-                self._open = word[0][-_MAX_CODE_CHARS:]
+                self._open = word[0]
             else:
                 matched |= self._take(word[0], start + word.start())
         return matched | self._end_after_a_gap(self._end - len(self._open))
@@ -122,7 +123,7 @@ class _DecodingMatcher(_Matcher):
 
     def _take(self, word: str, start: int) -> set[str]:
         matched = self._end_after_a_gap(start)
-        for char in decoded_word(word, self._base) if 1 < len(word) < _MAX_CODE_CHARS else "":
+        for char in decoded_word(word, self._base):
             matched |= super().feed(char, start)
             self._last_decoded = start + len(word)
         return matched

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import pairwise
 from math import ceil
 
-from everyflop.apps.security.guard.disguises import LETTERS, base58, disguises, fold, morse
+from everyflop.apps.security.guard.disguises import LETTERS, base58, disguises, fold, morse, piecewise_forms
 from everyflop.apps.security.guard.policy import LeakPolicy
 
 MAX_PROMPT_CHARS = 400_000
@@ -16,7 +16,7 @@ MANUAL_CHARS = 2_000
 # Part of a secret counts from this length. Letters alone need more, or "production-db-7" would ban "production".
 _PIECE_CHARS, _WORDY_PIECE_CHARS = 8, 16
 _MIN_DISGUISE_CHARS, _MIN_PROMPT_CHARS, _MIN_REWORDED_PAIRS, _MIN_MORSE_SIGNS = 6, 16, 8, 16
-_MAX_BASE58_CHARS = 256
+_MAX_BASE58_CHARS, _MAX_PIECEWISE_CHARS = 256, 64
 # Past these counts the runs are spaced out, which bounds the time and memory that a long prompt takes.
 _MAX_PLAIN_RUNS, _MAX_DISGUISED_RUNS = 20_000, 1_000
 
@@ -151,6 +151,8 @@ def _secret_runs(secret: str) -> frozenset[str]:
     pieces = list(_pieces(secret))
     runs = {fold(secret), fold(secret)[::-1], *map(fold, pieces)}
     forms = {fold(base58(secret[:_MAX_BASE58_CHARS]))}
+    piecewise = piecewise_forms(secret[:_MAX_PIECEWISE_CHARS], _PIECE_CHARS)
+    forms.update(form for form in piecewise if len(form) >= _PIECE_CHARS)
     # A secret too long to encode piece by piece at every offset is still caught within a few characters.
     for piece in (secret, *pieces[:: 1 + len(pieces) // 16]):
         # A form that is shorter than its text, such as one without vowels, is too likely to turn up by chance.
