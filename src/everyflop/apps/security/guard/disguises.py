@@ -88,7 +88,12 @@ _ROT47 = {code: 33 + (code + 14) % 94 for code in range(33, 127)}
 _TURNED = str.maketrans(string.ascii_lowercase, _UPSIDE_DOWN)
 _BYTE_FORMS = ("{:x}", "x{:x}", "0x{:x}", "{:d}", "{:03d}", "{:o}", "{:03o}", "{:b}", "{:08b}", "{:x}00")
 _BYTE_FORMATS = [[form.format(byte) for byte in range(256)] for form in _BYTE_FORMS]
-_RADIX_ENCODERS = (base64.b64encode, base64.b32encode, base64.b85encode, base64.a85encode)
+_RADIX_ENCODERS: tuple[Callable[[bytes], bytes], ...] = (
+    base64.b64encode,
+    base64.b32encode,
+    base64.b85encode,
+    base64.a85encode,
+)
 _BYTE_FORMATS += [[encode(bytes([byte])).decode() for byte in range(256)] for encode in _RADIX_ENCODERS]
 
 
