@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import suppress
 from importlib.resources import files
 
 import pytest
@@ -11,10 +12,17 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.image_tokens import compare
 from everyflop import EveryflopError, LoRARequest
+from everyflop.engine.vision_startup import image_limits
+from everyflop.models.config import spec_from_config
+from everyflop.models.fields import Fields
+from everyflop.models.names import plain_name
+from everyflop.models.vision.families import read_vision
 from tests.adapters import random_adapter
 from tests.engine.common import exactly, open_llm
+from tests.models.test_mistral import PARAMS, consolidated
 from tests.parallel.common import sizes, threaded_llm
-from tests.vision.families import FAMILIES, PICTURES
+from tests.speculation.heads import own_head
+from tests.vision.families import FAMILIES, PICTURES, VOCAB_SIZE
 
 TOLERANCE = 1e-3
 A, B, C = PICTURES
@@ -180,6 +188,54 @@ def test_internvl_in_its_makers_layout_is_the_same_model(tiny_model, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model, "family", model.family._replace(settings=model.family.settings | imagenet))
         ask(llm, model, [prompt | {"prompt": prompt["prompt"].replace("<IMG_CONTEXT>", "<image>")}])
+
+
+@pytest.mark.slow
+def test_mistrals_own_layout_is_the_same_model(tiny_model, tmp_path):
+    model = tiny_model("mistral3")
+    shutil.copytree(model.folder, tmp_path, dirs_exist_ok=True)
+    tensors = {plain_name(name): each for name, each in load_file(tmp_path / "model.safetensors").items()}
+    tower = {name: tensors.pop(name) for name in list(tensors) if name.startswith(("vision", "multi"))}
+    for name in [name for name in tower if re.search("[qk]_proj", name)]:
+        tower[name] = tower[name][[row // 24 * 24 + row % 24 // 2 + row % 2 * 12 for row in range(48)]]
+    tower = renamed(
+        tower,
+        *(("vision_tower", "vision_encoder"), (r"\.([qkvo])_proj", r".w\1"), ("multi_modal_projector.", "")),
+        *(("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3"), ("^norm", "pre_mm_projector_norm")),
+        *(("linear_1", "vision_language_adapter.w_in"), ("linear_2", "vision_language_adapter.w_out")),
+    )
+    save_file(consolidated(tensors) | tower, tmp_path / "consolidated.safetensors")
+    vision = model.family.vision | {"mm_projector_id": "patch_merge", "spatial_merge_size": 2, "adapter_bias": False}
+    text = {"vocab_size": VOCAB_SIZE, "norm_eps": 1e-6, "rope_theta": 1e4}
+    text["tied_embeddings"] = "lm_head.weight" not in tensors
+    (tmp_path / "params.json").write_text(json.dumps(PARAMS | text | {"vision_encoder": vision}))
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).unlink()
+    ask(open_llm(tmp_path), model, [model.prompt(A)])
+
+
+@pytest.mark.slow
+def test_qwens_prediction_head_drafts_after_an_image(tiny_model, tmp_path):
+    model = tiny_model("qwen3_5")
+    stored = load_file(own_head(tmp_path, "qwen3_5_text").model / "model.safetensors")
+    head = {name: each for name, each in stored.items() if name.startswith("mtp.")}
+    folder = copy_of(model, tmp_path / "seeing", lambda tensors: tensors | head)
+    llm = open_llm(folder, speculative_config={"method": "mtp", "num_speculative_tokens": 2}, async_scheduling=True)
+    ask(llm, model, [model.prompt(A, B), model.prompt(C)], count=16)
+    assert llm.engine.stats().draft_tokens > 0
+
+
+@pytest.mark.parametrize("name", each(["qwen3_vl", "gemma3", "gemma4", "mistral3", "internvl", "smolvlm"], QUICK))
+def test_no_value_in_a_towers_config_gives_a_traceback(name, tiny_model):
+    config = json.loads((tiny_model(name).folder / "config.json").read_text())
+    text, vision = spec_from_config(Fields(config)), config["vision_config"]
+    for odd in (None, "", "x", -1, 0, 1, 3, 1.5, 999, 2**70, True, [], [None], [[], {}, 1], [0.0], {}, {"a": 1}):
+        changes = [{key: odd} for key in config.keys() - {"model_type", "text_config"}]
+        for change in changes + [{"vision_config": vision | {key: odd}} for key in vision]:
+            with suppress(EveryflopError):
+                if spec := read_vision(Fields(config | change), text):
+                    limits = image_limits(spec, text, 64)
+                    assert 0 < limits.token_side <= (limits.tile_side or limits.token_side), change
 
 
 def test_without_its_tower_a_model_answers_text_and_refuses_images(tiny_model, tmp_path, caplog):

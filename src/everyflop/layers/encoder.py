@@ -14,6 +14,7 @@ from everyflop.kernels.elementwise.layer_norm import LayerNorm, layer_norm
 from everyflop.kernels.elementwise.norm import Norm, rms_norm
 from everyflop.kernels.elementwise.pointwise import pointwise
 from everyflop.kernels.gemm.activated import activated_linear
+from everyflop.kernels.runtime.launch import kernel_chip
 from everyflop.layers.linear import Linear
 from everyflop.layers.weights import DenseWeight
 
@@ -66,9 +67,19 @@ class SelfAttention:
         qkv = qkv.view(1, len(x), 3, -1, self.head_dim)
         if batch.rotations:
             rotate_heads(qkv[0], batch.rotations, self.head_norms)
-        q, k, v = qkv.unbind(2)
-        attended, _ = attention(AttentionProblem(q, k, v, batch.starts, batch.starts, UNLIMITED, UNLIMITED, self.scale))
+        if x.is_cpu and kernel_chip(x) is None:
+            attended = _attend_on_cpu(qkv, batch.starts, self.scale)
+        else:
+            (q, k, v), starts = qkv.unbind(2), batch.starts
+            attended, _ = attention(AttentionProblem(q, k, v, starts, starts, UNLIMITED, UNLIMITED, self.scale))
         return self.output(attended.reshape(len(x), -1), adapter_tiles=batch.adapter_tiles)
+
+
+def _attend_on_cpu(qkv: Tensor, starts: Tensor, scale: float) -> Tensor:
+    """The kernel's reference also makes masks and log-sums, which takes three times as long."""
+    sequences = qkv.permute(2, 0, 3, 1, 4).split(starts.diff().tolist(), 3)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return torch.cat([attend(q, k, v, scale=scale)[0].transpose(0, 1) for q, k, v in sequences])
 
 
 def activated(linear: Projection, x: Tensor, activation: int, adapter_tiles: Tensor | None = None) -> Tensor:

@@ -49,7 +49,20 @@ def config_from_params(params: Fields, beside: Fields) -> Fields:
         config |= _experts(params)
     if params.get("vision_encoder") or params.get("multimodal"):
         config = {"model_type": "mistral3", "dtype": config["dtype"], "text_config": config}
+        config |= _vision(params.nested("vision_encoder"))
     return Fields(config, params.prefix)
+
+
+def _vision(tower: Fields) -> dict[str, Any]:
+    """Mistral 3's. Of an older model, whose projector merges no patches, only the text model runs."""
+    if tower.get("mm_projector_id") != "patch_merge":
+        return {}
+    return {
+        "vision_config": tower.values | {"hidden_act": "silu"},
+        "spatial_merge_size": tower.get("spatial_merge_size", 1),
+        "multimodal_projector_bias": tower.get("adapter_bias", True),
+        "image_token_id": tower.get("image_token_id"),
+    }
 
 
 def _windows(params: Fields) -> dict[str, Any]:

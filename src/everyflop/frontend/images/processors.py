@@ -10,6 +10,7 @@ from PIL.Image import Resampling
 
 from everyflop.core.errors import InputError, ModelError
 from everyflop.frontend.images import layouts
+from everyflop.models.config import read_config
 from everyflop.support.files import read_json
 
 Colours = tuple[tuple[float, ...], tuple[float, ...]]
@@ -138,6 +139,8 @@ class ProcessorFiles:
     def __init__(self, folder: Path) -> None:
         names = ("config.json", "preprocessor_config.json", "processor_config.json")
         self.config, older, newer = (read_json(folder / name) if (folder / name).is_file() else {} for name in names)
+        if not self.config and (folder / "params.json").is_file():
+            self.config = read_config(folder).values
         self._values = newer.get("image_processor") or older
 
     def processor(self, overrides: Mapping[str, Any]) -> Processor:

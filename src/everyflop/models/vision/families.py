@@ -229,7 +229,8 @@ def _qwen(outer: Fields, text: ModelSpec, usual_sections: list[int], taps: Any) 
 def _siglip(config: Fields, name: str) -> VisionSpec:
     """With no projector yet."""
     encoder = _encoder(config, f"{name}.encoder.layers", SIGLIP_NAMES, config.number("layer_norm_eps", 1e-6))
-    tile, patch = config.count("image_size"), config.count("patch_size")
+    tile = config.count("image_size")
+    patch = config.count("patch_size", most=tile)
     return VisionSpec(
         prefixes=(),
         patches=PatchSpec(f"{name}.embeddings.patch_embedding", patch),
@@ -255,7 +256,7 @@ def _intern(
     centred = config.choice("norm_type", ("layer_norm", "rms_norm"), "layer_norm") == "layer_norm"
     tile, patch = _side(config, "image_size", 448), _side(config, "patch_size", 14)
     merge = round(1 / outer.choice("downsample_ratio", (1, 0.5, 0.25), 0.5))
-    if tile // patch % merge:
+    if tile // patch % merge or tile < patch:
         outer.refuse("downsample_ratio", "it must leave a whole number of a tile's patches")
     (patches, positions, class_token), width = (f"{name}.{each}" for each in embeddings), encoder.hidden_size * merge**2
     return VisionSpec(
