@@ -51,6 +51,8 @@ HONOURED_ARGUMENTS = {
     "structured_outputs_config": {"backend": "xgrammar", "disable_additional_properties": True},
     "profiler_config": {"profiler": "torch", "torch_profiler_dir": "traces"},
     "max_logprobs": 0,
+    "kv_cache_memory_bytes": 1 << 20,
+    "chat_template_config": {"default_chat_template_kwargs": {"a": 1}, "chat_template_content_format": "openai"},
     "runner": "pooling",
     "convert": "embed",
     "pooler_config": {"pooling_type": "MEAN"},
@@ -63,8 +65,8 @@ IGNORED_ARGUMENTS = """
     attention_config compilation_config enable_extensible_kv_cache
 """
 REFUSED_ARGUMENTS = """
-    chat_template_config cpu_offload_gb offload_group_size offload_num_in_group offload_prefetch_step
-    offload_params enable_return_routed_experts return_sampling_mask hf_token kv_cache_memory_bytes
+    cpu_offload_gb offload_group_size offload_num_in_group offload_prefetch_step
+    offload_params enable_return_routed_experts return_sampling_mask hf_token
     quantization_config logits_processors logprobs_mode
 """
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)

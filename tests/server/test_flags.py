@@ -79,7 +79,7 @@ def test_each_other_flag_is_refused_by_name_unless_it_is_off(parse):
         with pytest.raises(InputError, match=f"^{name} (7 )?is not supported: "):
             parse("org/m", words)
     off = "--no-enable-sleep-mode --cpu-offload-gb 0 -n 1 --runner generate --logprobs-mode raw_logprobs"
-    settings, printed = parse(off, """--allowed-methods '["*"]' --tool-parser-plugin '' --disable-prompt-embeds""")
+    settings, printed = parse(off, """--allowed-methods '["*"]' --tool-parser-plugin '' --disable-elastic-ep""")
     assert settings == parse()[0] and len(printed.splitlines()) == 8
     with pytest.raises(InputError, match=r"(?s)--grpc is not.*--runner pooling is not"):
         parse("--grpc --runner pooling")
@@ -189,6 +189,21 @@ def test_a_vllm_command_line_works_as_typed(parse):
     )
     assert [line.split()[0] for line in printed.splitlines()] == ["Ignoring"] * 3
     assert parse("--max-model-len -1 --model org/model")[0].engine == EngineConfig(model="org/model")
+
+
+def test_experts_over_replicas_become_experts_over_one_engines_ranks(parse):
+    settings, printed = parse("-dp 8 -ep")
+    assert settings == parse("-tp 8 -ep")[0] and "one engine" in printed
+    settings, printed = parse("-dp 2 -tp 4 -ep")
+    assert (settings.data_parallel_size, settings.engine.tensor_parallel_size) == (2, 4) and "whole model" in printed
+
+
+def test_a_watermark_config_gives_its_key(parse, tmp_path):
+    (file := tmp_path / "key").write_text("42\n")
+    for words in ("""--watermark-config '{"algorithm": "gumbel", "key": 42}'""", f"--watermark-config.key_file {file}"):
+        assert parse(words)[0].engine.watermark_key == "42"
+    with pytest.raises(InputError, match="algorithm gumbel"):
+        parse("--watermark-config.key 1 --watermark-config.algorithm dual_key_gumbel")
 
 
 def test_adapters_and_speculation_in_vllms_forms(parse):

@@ -12,6 +12,7 @@ from everyflop.core.config import DEFAULT_MODEL, EngineConfig
 from everyflop.core.errors import RequestError
 from everyflop.core.sampling import SamplingParams
 from everyflop.frontend.config import FrontendConfig
+from everyflop.frontend.embedded_prompts import EmbeddedPrompt, as_rows
 from everyflop.frontend.frontend import Frontend
 from everyflop.frontend.images.parts import given_images
 from everyflop.frontend.job import Job
@@ -40,6 +41,7 @@ _SETTLED_BY_BACKEND = {"backend", "disable_fallback", "disable_any_whitespace"}
 _PROMPT_KEYS = {
     "prompt",
     "prompt_token_ids",
+    "prompt_embeds",
     "cache_salt",
     "multi_modal_data",
     "multi_modal_uuids",
@@ -83,6 +85,10 @@ def _own_spellings(given: dict[str, Any]) -> dict[str, Any]:
         del given["max_model_len"]
     if shorthand := {ours: given.pop(name) for name, ours in _SPECULATION_SHORTHAND.items() if name in given}:
         given["speculative_config"] = given.get("speculative_config", {}) | shorthand
+    # The template shows which format of content it reads.
+    templating = {name: _plain(value) for name, value in given.pop("chat_template_config", {}).items() if value}
+    given = templating | given
+    given.pop("chat_template_content_format", None)
     for name, value in given.pop("structured_outputs_config", {}).items():
         if name in ("reasoning_parser", "disable_additional_properties"):
             given.setdefault(name, value)
@@ -120,18 +126,22 @@ def prompt_job(
     given: Any = prompt
     if isinstance(prompt, str | list):
         given = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-    if not isinstance(given, Mapping) or not given.keys() & {"prompt", "prompt_token_ids"}:
+    if not isinstance(given, Mapping) or not given.keys() & {"prompt", "prompt_token_ids", "prompt_embeds"}:
         raise RequestError('A prompt must be text, {"prompt": text} or {"prompt_token_ids": [...]}.', "prompt")
     for name in sorted(given.keys() - _PROMPT_KEYS):
         if given[name] is not None and not (isinstance(given[name], Mapping) and not given[name]):
             raise RequestError(f"A prompt cannot have {name}.", "prompt")
-    text, token_ids = given.get("prompt"), given.get("prompt_token_ids")
-    if token_ids is None and not isinstance(text, str):
+    text, token_ids, embeddings = (given.get(name) for name in ("prompt", "prompt_token_ids", "prompt_embeds"))
+    if embeddings is not None and (token_ids is not None or given.get("multi_modal_data")):
+        raise RequestError("prompt_embeds is the whole prompt: it takes no token ids or images beside it.", "prompt")
+    if token_ids is None and embeddings is None and not isinstance(text, str):
         raise RequestError(f"A prompt must be a string, not {type(text).__name__}.", "prompt")
     options, special_tokens = tokenization(tokenization_kwargs, priority, special_tokens=True)
     processing = given.get("mm_processor_kwargs") or mm_processor_kwargs
     options = replace(options, cache_salt=given.get("cache_salt"), mm_processor_kwargs=processing)
-    source: Any = given["prompt"] if token_ids is None else _plain_integers(token_ids)
+    source: Any = text if token_ids is None else _plain_integers(token_ids)
+    if embeddings is not None:
+        source = EmbeddedPrompt.whole(as_rows(embeddings, frontend.info))
     if images := given_images(given.get("multi_modal_data") or {}):
         source = frontend.need_images(images).written(source, images)
     job = frontend.prompt_job([source], params, options, special_tokens)

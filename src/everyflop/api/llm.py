@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any
 
 from everyflop.api.arguments import EngineArgs, Prompt, is_one_prompt, prompt_job, tokenization
-from everyflop.api.model_facts import Counter, ModelConfig, Vector, counters
+from everyflop.api.model_facts import Counter, EngineFacts, ModelConfig, Vector, counters
 from everyflop.api.offline import OfflineRun
 from everyflop.api.pooling import PoolingMethods
 from everyflop.api.results import ResultBuilder
@@ -49,6 +49,11 @@ class LLM(PoolingMethods):
         llm = cls.__new__(cls)
         llm._start(engine_args)
         return llm
+
+    @property
+    def llm_engine(self) -> EngineFacts:
+        stats = self.engine.stats
+        return EngineFacts(self.model_config, lambda: stats().running + stats().waiting)
 
     def get_tokenizer(self) -> ScriptTokenizer:
         return self._script_tokenizer
@@ -110,7 +115,7 @@ class LLM(PoolingMethods):
                 options, special_tokens = tokenization(tokenization_kwargs, rank, special_tokens=False)
                 options = replace(options, mm_processor_kwargs=mm_processor_kwargs)
                 conversation = replace(shared, messages=listed[index], add_special_tokens=special_tokens)
-                jobs.append(self._chat_job(conversation, params, options, chat_template or None))
+                jobs.append(self._chat_job(conversation, params, options, chat_template or self.chat_template))
         return self._run(jobs, lora_request, bool(use_tqdm))
 
     def beam_search(
@@ -177,6 +182,8 @@ class LLM(PoolingMethods):
         self.engine: Engine = build(arguments.engine)
         self.frontend.info = self.engine.info
         self.model_config = ModelConfig.of(self.frontend)
+        # The one that was given, as text. A script may set another.
+        self.chat_template = arguments.frontend.chat_template and self.frontend.chat_format.tokenizer.chat_template
         self._adapter_keys: dict[LoRARequest, str] = {}
 
     @cached_property

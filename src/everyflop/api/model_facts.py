@@ -1,5 +1,6 @@
-"""What scripts ask of vLLM's `model_config` and `get_metrics()`."""
+"""What scripts ask of vLLM's `model_config`, `llm_engine` and `get_metrics()`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from everyflop.core.request import EngineStats
@@ -29,6 +30,15 @@ class ModelConfig:
 
     def get_vocab_size(self) -> int:
         return self.vocab_size
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    model_config: ModelConfig
+    get_num_unfinished_requests: Callable[[], int]
+
+    def has_unfinished_requests(self) -> bool:
+        return self.get_num_unfinished_requests() > 0
 
 
 @dataclass(frozen=True)

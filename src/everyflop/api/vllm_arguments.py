@@ -26,6 +26,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "logits_processors": ([],),
     **dict.fromkeys(("cpu_offload_gb", "offload_group_size"), (0,)),
     **dict.fromkeys(("offload_num_in_group", "offload_prefetch_step"), (1,)),
-    **dict.fromkeys(("enable_sleep_mode", "enable_prompt_embeds", "disable_sliding_window"), (False,)),
+    **dict.fromkeys(("enable_sleep_mode", "disable_sliding_window"), (False,)),
     **dict.fromkeys(("enable_return_routed_experts", "return_sampling_mask", "calculate_kv_scales"), (False,)),
 }

@@ -108,6 +108,11 @@ def serve(
     generation_config: Annotated[str, _text("auto: the model's defaults. vllm: neutral ones. Or a folder.")] = "auto",
     override_generation_config: Annotated[str, _text("Sampling defaults, as a JSON object.")] = "{}",
     default_chat_template_kwargs: Annotated[str, _text("Variables for the template, as a JSON object.")] = "{}",
+    reasoning_effort_map: Annotated[str, _text("Efforts, and those that the template gets in their place.")] = "{}",
+    reasoning_config: Annotated[str, _text("Its reasoning_end_str is written when a thinking budget ends.")] = "{}",
+    exclude_tools_when_tool_choice_none: Annotated[bool, _text("Hide the tools when none may be called.")] = False,
+    tool_strict_level: Annotated[str, _text("auto; function holds every call's form; parameter, its schema.")] = "auto",
+    enable_prompt_embeds: Annotated[bool, _text("Take embeddings in place of tokens.")] = False,
     structured_outputs_config: Annotated[str | None, _text("In vLLM's JSON form.")] = None,
     stream_interval: Annotated[int, _text("The least tokens in a streamed chunk.")] = FrontendConfig.stream_interval,
     return_tokens_as_token_ids: Annotated[bool, _text("Write logprobs' tokens as token_id:N.")] = False,
@@ -121,6 +126,7 @@ def serve(
     mm_processor_kwargs: Annotated[str | None, _images("Values that replace the image processor's, as JSON.")] = None,
     mm_processor_cache_gb: Annotated[float | None, _images("GiB of resized images to remember; 1 if unset.")] = None,
     max_logprobs: Annotated[int, _limit("Logprobs a position; -1 for all.", -1)] = FrontendConfig.max_logprobs,
+    max_tokenize_tokens: Annotated[int, _limit("Tokens that are counted for a request.", -1)] = 0,
     max_queue: Annotated[int, _limit("Sequences that may wait before 429.", 0)] = ServerSettings.max_queue,
     client_timeout: Annotated[float, _limit("Seconds to wait for a client.", 0.1)] = ServerSettings.client_timeout_s,
     stall_timeout: Annotated[float, _limit("Seconds the engine may be silent.", 1)] = ProcessConfig.stall_timeout_s,
@@ -140,6 +146,7 @@ def serve(
     gpu_memory_utilization: Annotated[float, _engine("Share of the card.")] = EngineConfig.gpu_memory_utilization,
     block_size: Annotated[int | None, _engine("Tokens in a page of the KV cache.")] = None,
     num_gpu_blocks_override: Annotated[int | None, _engine("Pages in the KV cache.")] = None,
+    kv_cache_memory_bytes: Annotated[int | None, _engine("Bytes in the KV cache, on each GPU.")] = None,
     enable_prefix_caching: Annotated[bool, _engine("Reuse the pages of a repeated prefix.")] = True,
     async_scheduling: Annotated[bool | None, _engine("Plan a step while the last one runs.")] = None,
     enforce_eager: Annotated[bool, _engine("Do without CUDA graphs.")] = False,
@@ -164,12 +171,6 @@ def serve(
 ) -> None:
     """Serve a model to OpenAI and Anthropic clients. Takes the flags of `vllm serve`: see docs/flags.md."""
     settings = server_settings(context.params)
-    if data_parallel_size > 1 and enable_expert_parallel:
-        print(
-            f"Each of the {data_parallel_size} replicas holds the whole model: experts are spread only over "
-            "--tensor-parallel-size. If it does not fit, raise that in place of --data-parallel-size.",
-            file=sys.stderr,
-        )
     from everyflop.server import run
 
     run.serve(settings)

@@ -110,19 +110,16 @@ _REFUSED = {
         data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep enable-fault-tolerance""",
     "a prompt is not split among GPUs; use --tensor-parallel-size": "prefill-context-parallel-size=1",
     "set CUDA_VISIBLE_DEVICES": "device-ids=",
-    "size the cache with --gpu-memory-utilization or --num-gpu-blocks-override": "kv-cache-memory-bytes=",
     "limit sequences with --max-num-seqs and --max-queue": """
-        max-num-active-seqs= max-num-queued-reqs= max-num-queued-tokens= max-tokenize-tokens=""",
+        max-num-active-seqs= max-num-queued-reqs= max-num-queued-tokens=""",
     "the model computes as its files say; --hf-overrides changes its config": """
         hf-config-path= quantization-config= disable-sliding-window override-attention-dtype= calculate-kv-scales
         kv-cache-dtype-skip-layers=* masked-token-ids=*""",
     "an adapter is applied whole, in the model's type, from PEFT's layout": """
         lora-dtype=auto lora-target-modules=* enable-mixed-moe-lora-format enable-moe-shared-loras max-expert-lora-rank=
         enable-lora-embedding-modules""",
-    "a prompt is text or token ids": "enable-prompt-embeds",
     "the chat template and the request decide this": """
-        response-role=assistant exclude-tools-when-tool-choice-none reasoning-config= reasoning-effort-map=
-        tool-strict-level= anthropic-disabled-thinking-effort=auto""",
+        response-role=assistant anthropic-disabled-thinking-effort=auto""",
     "answers have no such field": """
         fingerprint-mode=none fingerprint-value= per-request-spec-decode-metrics=none""",
     "the server speaks HTTP on a TCP port": "grpc grpc-port= uds=",
@@ -130,7 +127,6 @@ _REFUSED = {
     "there is no /load route; /metrics counts the open requests": "enable-server-load-tracking",
     "pages of --allowed-origins may send any header, with GET or POST, and no cookie": """
         allow-credentials allowed-methods=["*"] allowed-headers=["*"]""",
-    "use --watermark-key": "watermark-config=",
     "each start reads the model's own files": "model-share-config= checkpoint-prepare-on-startup",
 }
 

@@ -10,13 +10,14 @@ import yaml
 
 from everyflop.cli.options import json_object
 from everyflop.cli.vllm_flag_table import ALIASES, FOREIGN_FLAGS, IGNORED_KEYS, VALUE_ALIASES
+from everyflop.cli.vllm_rewrites import WATERMARK_CONFIG, rewritten
 from everyflop.core.errors import InputError
 from everyflop.support.files import read_text
 
 _MAX_CONFIG_BYTES = 1 << 20
 _MAX_KEY_DEPTH = 32
 _PAGE_SIZES = (16, 32, 64, 128)
-_SIZES = ("--max-model-len", "--max-num-batched-tokens")
+_SIZES = ("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes")
 _SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?)([kmgtKMGT])")
 # Not a negative number, and not a text that happens to begin with a dash.
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?|--", re.DOTALL)
@@ -35,6 +36,7 @@ def translate(arguments: list[str], own_flags: Mapping[str, str]) -> tuple[list[
 
     `own_flags` says how many values each of ours takes: "0", "1", "?" or "+".
     """
+    own_flags = {**own_flags, WATERMARK_CONFIG: "1"}
     counts = {flag: entry.values for flag, entry in FOREIGN_FLAGS.items()} | {"--model": "1", **own_flags}
     counts |= {f"--no-{flag[2:]}": "0" for flag, count in counts.items() if count == "0" and flag[:5] != "--no-"}
     given = list(_read(arguments, counts))
@@ -59,7 +61,7 @@ def translate(arguments: list[str], own_flags: Mapping[str, str]) -> tuple[list[
             refusals.append(f"{shown} is not supported: {entry.reason}.")
     if refusals:
         raise InputError("\n".join(dict.fromkeys(refusals)))
-    return kept, list(dict.fromkeys(notes))
+    return rewritten(kept, notes), list(dict.fromkeys(notes))
 
 
 def read_config(path: Path) -> list[str]:

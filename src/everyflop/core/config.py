@@ -52,7 +52,7 @@ _CHOICES = {
 }
 _COUNTS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override", "max_loras"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "encoder_cache_tokens"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "kv_cache_memory_bytes", "encoder_cache_tokens"),
 )
 
 
@@ -81,6 +81,8 @@ class EngineConfig:
     gpu_memory_utilization: float = 0.92
     block_size: int | None = None
     num_gpu_blocks_override: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    enable_prompt_embeds: bool = False
     enable_prefix_caching: bool = True
     async_scheduling: bool | None = None
     enforce_eager: bool = False

@@ -15,6 +15,7 @@ class ImagePixels:
 
     `data` is uint8 RGB, [tiles, height, width, 3]. The device computes (data / 255 - mean) / std and cuts the patches.
     `digest` covers all of that, so equal digests give equal embeddings.
+    With no tiles, `data` is the embeddings themselves, which the caller gave: float32, [height, width].
     """
 
     digest: bytes
@@ -34,7 +35,18 @@ class ImagePixels:
         digest.update(data)
         return cls(digest.digest(), count, height, width, means, stds, data)
 
+    @classmethod
+    def of_embeddings(cls, rows: np.ndarray) -> "ImagePixels":
+        data, (count, width) = rows.astype(np.float32, copy=False).tobytes(), rows.shape
+        return cls(hashlib.sha256(b"embeddings" + data).digest(), 0, count, width, (0, 0, 0), (1, 1, 1), data)
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.tiles == 0
+
     def array(self) -> np.ndarray:
+        if self.is_embedded:
+            return np.frombuffer(self.data, np.float32).reshape(self.height, self.width)
         return np.frombuffer(self.data, np.uint8).reshape(self.tiles, self.height, self.width, 3)
 
 

@@ -177,13 +177,15 @@ class EngineInfo:
     tokenizer_mode: str = "auto"
     # Whether a vision tower is loaded.
     takes_images: bool = False
+    # The width of the embeddings that a prompt may give in place of tokens; 0 if it may not.
+    embedding_width: int = 0
     kv_transfer: TransferInfo | None = None
 
     def check(self, request: Request) -> None:
         """Refuse a request that this engine cannot run."""
         prompt, params = request.prompt_token_ids, request.params
         if not prompt:
-            raise RequestError("The prompt is empty.", "prompt")
+            raise RequestError("The decoder prompt cannot be empty.", "prompt")
         if len(prompt) >= self.max_model_len:
             raise ContextLengthError(len(prompt), self.max_model_len)
         if set(map(type, prompt)) != {int}:

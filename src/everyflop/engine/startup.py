@@ -9,7 +9,7 @@ import torch
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError
 from everyflop.core.request import EngineInfo
-from everyflop.engine.vision_startup import choose_vision, load_images, tower_workspace
+from everyflop.engine.vision_startup import choose_vision, embedding_runner, load_images, tower_workspace
 from everyflop.hardware.ceilings import measure_ceilings
 from everyflop.hardware.chip import chip_of
 from everyflop.hardware.device import choose_device, device_name
@@ -101,13 +101,14 @@ class Startup:
             if device.type == "cuda" and would_use_own_head(config, spec, checkpoint):
                 choice, drafter = self._own_head(folder, checkpoint, decoder)
             images = self.vision and load_images(config, self.vision, spec, checkpoint, self.dtype, self.layers.start)
+            given = None if images else embedding_runner(config, spec, self.dtype, device, self.layers.start)
             workspace = images and tower_workspace(images, self.max_length)
             capacity = self.capacity(_held_bytes(device) - held_before, choice)
             del workspace
             model = PagedModel(decoder, capacity, config.deterministic, self.layers)
             drafting = Drafting(drafter, choice.settings, model) if choice and drafter else None
             runner = self.runner(model, self._sampler(capacity), drafting)
-            runner.images = images
+            runner.images = images or given
             if device.type == "cuda":
                 warm_up(runner, self.graphs)
         except torch.OutOfMemoryError as error:
@@ -129,6 +130,7 @@ class Startup:
             cuda_graphs=self.graphs,
             tokenizer_mode=config.tokenizer_mode,
             takes_images=images is not None,
+            embedding_width=spec.hidden_size * config.enable_prompt_embeds,
         )
         cost = decoder_cost(decoder, self.quantization, capacity.kv_dtype.itemsize)
         folders = [folder, choice.folder(config, folder)] if choice and choice.paged else [folder]

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ from everyflop.models.parameters import count_parameters
 from everyflop.models.spec import ModelSpec
 from everyflop.models.vision.families import read_vision
 from everyflop.models.vision.spec import VisionSpec
-from everyflop.runner.images import ImageRunner
+from everyflop.runner.images import EmbeddingRunner, ImageRunner
 from everyflop.runner.sizing import LARGE_CARD_BYTES
 
 # The larger holds the largest image that Qwen's preprocessing makes.
@@ -61,6 +62,20 @@ def load_images(
     cache_tokens = config.encoder_cache_tokens or (SMALL_CARD_CACHE_TOKENS if is_small else CACHE_TOKENS)
     like = torch.empty(0, text.hidden_size, dtype=dtype, device=device)
     return ImageRunner(spec, image_limits(spec, text, cache_tokens), tower, like, first_layer)
+
+
+def embedding_runner(
+    config: EngineConfig, text: ModelSpec, dtype: torch.dtype, device: torch.device, first_layer: int
+) -> EmbeddingRunner | None:
+    if not config.enable_prompt_embeds:
+        return None
+    no_tower: dict[str, Any] = dict.fromkeys(
+        ("token_side", "patches_per_token", "longest_side", "layers", "patch_cost", "pair_cost"), 0
+    )
+    limits = ImageLimits(
+        tile_side=None, cache_tokens=config.encoder_cache_tokens or SMALL_CARD_CACHE_TOKENS, **no_tower
+    )
+    return EmbeddingRunner(limits, torch.empty(0, text.hidden_size, dtype=dtype, device=device), first_layer)
 
 
 def image_limits(spec: VisionSpec, text: ModelSpec, cache_tokens: int) -> ImageLimits:

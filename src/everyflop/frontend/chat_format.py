@@ -33,6 +33,8 @@ class Conversation:
     continue_final_message: bool = False
     add_special_tokens: bool = False
     template_variables: dict[str, Any] = field(default_factory=dict)
+    # What the marks in the messages stand for.
+    embeddings: list[Any] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,14 @@ class FrontendConfig:
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] = field(default_factory=dict)
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    # A request's reasoning effort, and the one that the template gets in its place.
+    reasoning_effort_map: dict[str, str] = field(default_factory=dict)
+    # Its reasoning_end_str is written when a thinking budget runs out.
+    reasoning_config: dict[str, str] = field(default_factory=dict)
+    exclude_tools_when_tool_choice_none: bool = False
+    tool_strict_level: str = "auto"
+    # For the routes that only count or spell out tokens. Below 1, the server's own limit holds.
+    max_tokenize_tokens: int = 0
     # The most logprobs that a position may ask for. -1 is the whole vocabulary.
     max_logprobs: int = 20
     # The least tokens in each streamed piece but the first and the last.
@@ -43,6 +51,13 @@ class FrontendConfig:
         for name, least in (("max_logprobs", -1), ("stream_interval", 1)):
             if type(value := getattr(self, name)) is not int or value < least:
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        if self.tool_strict_level not in ("auto", "function", "parameter"):
+            raise InputError(f"tool_strict_level must be auto, function or parameter, not {self.tool_strict_level!r}.")
+        for name in ("reasoning_effort_map", "reasoning_config"):
+            if not all(isinstance(one, str) for one in getattr(self, name).values()):
+                raise InputError(f"The values in {name} must be strings.")
+        if unknown := self.reasoning_config.keys() - {"reasoning_start_str", "reasoning_end_str"}:
+            raise InputError(f"reasoning_config.{min(unknown)} is not supported.")
         if not self.mm_processor_cache_gb >= 0:
             raise InputError(f"mm_processor_cache_gb must be 0 or more, not {self.mm_processor_cache_gb!r}.")
 

@@ -12,8 +12,11 @@ from everyflop.core.errors import InputError, RequestError
 from everyflop.core.request import EngineInfo, Request, TokenRules
 from everyflop.core.sampling import SamplingParams
 from everyflop.frontend.chat_format import ChatFormat, Conversation, Reading
+from everyflop.frontend.chat_settings import as_configured, check_reasoning_config
 from everyflop.frontend.config import FrontendConfig
-from everyflop.frontend.formats import ReasoningFormat
+from everyflop.frontend.embedded_prompts import EmbeddedPrompt
+from everyflop.frontend.formats import HERMES, ReasoningFormat
+from everyflop.frontend.grammars.answer import answer_grammar
 from everyflop.frontend.grammars.constraints import serialise
 from everyflop.frontend.images.parts import ImagePrompt, ImageSource, take_images
 from everyflop.frontend.job import PLAIN_READING, Job
@@ -22,6 +25,7 @@ from everyflop.frontend.sampling_defaults import read_sampling_defaults
 from everyflop.frontend.settled_params import settle
 from everyflop.frontend.token_rules import leaves_reasoning_open, reasoning_budget, token_rules
 from everyflop.frontend.tokenizer import Tokenizer
+from everyflop.frontend.tools import Tools
 from everyflop.models.loading.hub import model_folder, resolve_model
 from everyflop.models.loading.tokenizer_files import has_tokenizer
 from everyflop.models.pooling.spec import read_pooling
@@ -29,11 +33,13 @@ from everyflop.models.pooling.spec import read_pooling
 if TYPE_CHECKING:
     from everyflop.frontend.images.prompts import ImagePrompts
 
-Prompt = str | list[int] | ImagePrompt
+Prompt = str | list[int] | ImagePrompt | EmbeddedPrompt
 
 # The most tokens that are counted or spelled out for a caller who wants no answer, unless the context is longer.
 MAX_COUNTED_TOKENS = 1 << 20
 _RESERVED_VARIABLES = {"self", "messages", "tools", "add_generation_prompt", "continue_final_message"}
+# transformers takes these for the tokenizer. Here they would do nothing.
+_RESERVED_VARIABLES |= {"padding", "max_length", "tokenizer_kwargs"}
 _PLAIN = PromptOptions()
 
 
@@ -57,6 +63,7 @@ class Frontend:
                 folder = resolve_model(source, config.tokenizer_revision, False, engine.download_dir)
             self.tokenizer = Tokenizer.from_folder(folder, config.chat_template, engine.tokenizer_mode)
             self._chat_format = ChatFormat(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
+        check_reasoning_config(config, self._chat_format.reasoning_format if self._chat_format else None)
         self.chat_format_for = lru_cache(maxsize=4)(self._chat_format_for)
 
     @property
@@ -67,7 +74,17 @@ class Frontend:
 
     @property
     def max_counted_tokens(self) -> int:
-        return max(MAX_COUNTED_TOKENS, 2 * self.info.max_model_len)
+        return max(MAX_COUNTED_TOKENS, 2 * self.info.max_model_len, self.config.max_tokenize_tokens)
+
+    def check_counted(self, tokens: int) -> int:
+        """For a caller who wants no answer."""
+        if 0 < (limit := self.config.max_tokenize_tokens) < tokens:
+            raise RequestError(
+                f"There are {tokens:,} tokens, and the maximum context length for counting is {limit:,}. "
+                "Split the text, or raise --max-tokenize-tokens.",
+                "input_tokens",
+            )
+        return tokens
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -120,17 +137,26 @@ class Frontend:
         options: PromptOptions = _PLAIN,
         add_special_tokens: bool = True,
     ) -> Job:
-        """All that the model writes is plain text, and a constraint covers it whole."""
+        """All that the model writes is plain text, and a constraint covers it whole.
+
+        As in vLLM, a `reasoning_parser` that is named lets it first finish a thought that the prompt has opened.
+        """
         params = settle(params, self.config, self.engine_config, self.info)
         grammar = serialise(params.structured_outputs, self.tokenizer) if params.structured_outputs else None
         job = self._empty_job(params, options, Reading(grammar, None, ()))
         rules = token_rules(params, self.tokenizer)
-        reasoning = None if params.thinking_token_budget is None else self.chat_format.reasoning_format
+        may_think_first = bool(grammar and self.config.reasoning_parser)
+        has_reasoning = may_think_first or params.thinking_token_budget is not None
+        reasoning = self.chat_format.reasoning_format if has_reasoning else None
+        job.readings = [] if may_think_first else None
         for index, prompt in enumerate(prompts):
             with naming_prompt(index, len(prompts)):
                 tokens = self._add_prompt(job, prompt, options, add_special_tokens)
                 text = self.need_tokenizer("prompt").decode(tokens, False) if reasoning else ""
-                self._add_rules(job, rules, reasoning, bool(reasoning and leaves_reasoning_open(text, reasoning)))
+                is_open = bool(reasoning and leaves_reasoning_open(text, reasoning))
+                if job.readings is not None:
+                    job.readings.append(self._after_thought(params) if is_open else job.reading)
+                self._add_rules(job, rules, reasoning, is_open)
         return job
 
     def chat_job(
@@ -159,6 +185,8 @@ class Frontend:
                 job.reading = (chat_format or self.chat_format).reading(marked, text, params.structured_outputs)
                 if job.readings is not None:
                     job.readings.append(job.reading)
+                if marked.embeddings:
+                    prompt = EmbeddedPrompt(text, marked.embeddings)
                 self._add_prompt(job, prompt, options, conversation.add_special_tokens)
                 self._add_rules(job, rules, job.reading.reasoning, job.reading.reasoning_open)
         return job
@@ -166,13 +194,20 @@ class Frontend:
     def check_size(self, job: Job) -> None:
         """Called as each prompt joins the job. A caller in this process may ask for as much as it likes."""
 
+    def _after_thought(self, params: SamplingParams) -> Reading:
+        tokenizer, reasoning = self.chat_format.tokenizer, self.chat_format.reasoning_format
+        return Reading(answer_grammar(tokenizer, params.structured_outputs, Tools(), HERMES, reasoning, True), None, ())
+
     def _render(
         self, conversation: Conversation, chat_format: ChatFormat
     ) -> tuple[Conversation, str, str | ImagePrompt]:
         """The conversation and its text, both with marks for any images, and the prompt."""
         if reserved := _RESERVED_VARIABLES.intersection(conversation.template_variables):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+        conversation = as_configured(conversation, self.config)
         messages, sources = take_images(conversation.messages)
+        if sources and conversation.embeddings:
+            raise RequestError("One conversation cannot have both images and prompt_embeds.", "messages")
         if sources:
             chat_format.tokenizer.image_placeholder = self.need_images(sources).processor.placeholder
             conversation = replace(conversation, messages=messages)
@@ -204,6 +239,12 @@ class Frontend:
         text = prompt if isinstance(prompt, str) else None
         if isinstance(prompt, ImagePrompt):
             tokens, text = self._add_images(job, prompt, options, add_special_tokens), self._images.shown(prompt)
+        elif isinstance(prompt, EmbeddedPrompt):
+            if job.params.prompt_logprobs is not None or options.truncate_tokens is not None:
+                raise RequestError(
+                    "prompt_embeds is not compatible with prompt_logprobs or truncation.", "prompt_embeds"
+                )
+            tokens, job.images[len(job.prompts)] = prompt.encode(partial(self.encode, add_special_tokens=False))
         elif options.truncate_tokens is None:
             tokens = self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         else:
@@ -237,7 +278,8 @@ class Frontend:
     def _add_rules(self, job: Job, rules: TokenRules | None, reasoning: ReasoningFormat | None, is_open: bool) -> None:
         """Where no reasoning can come, there is nothing for a budget to limit."""
         if reasoning and (tokens := job.params.thinking_token_budget) is not None:
-            budget = reasoning_budget(tokens, self.need_tokenizer("thinking_token_budget"), reasoning, is_open)
+            ending = self.config.reasoning_config.get("reasoning_end_str")
+            budget = reasoning_budget(tokens, self.need_tokenizer("thinking_token_budget"), reasoning, is_open, ending)
             rules = replace(rules or TokenRules(), reasoning=budget)
         job.rules.append(rules)
         self.check_size(job)

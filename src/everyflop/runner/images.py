@@ -38,6 +38,8 @@ class ImageRunner:
     def encode(self, work: EncoderWork) -> None:
         if self.tower is None:
             return
+        if work.pixels is not None and work.pixels.is_embedded:
+            return _store(self.cache, work.rows, work.pixels)
         if work.pixels is not None:
             lora_index = work.lora_index if work.lora_index in self._adapted else NO_ADAPTER
             self._layers = self._passes(self.tower, work.pixels, work.rows, work.tiles_at_once, lora_index)
@@ -111,6 +113,40 @@ class ImageRunner:
         for first in range(0, pixels.tiles, at_once):
             tiles = slice(first, first + at_once)
             yield from tower.encode(pixels, tiles, lora_index, self.cache, by_tile[tiles].flatten())
+
+
+class EmbeddingRunner:
+    """In the place of an `ImageRunner`, for a model without a tower whose prompts may give embeddings."""
+
+    spec = None
+
+    def __init__(self, limits: ImageLimits, like: Tensor, first_layer: int) -> None:
+        self.limits = limits
+        self.cache = None if first_layer else like.new_empty(1, limits.cache_tokens, like.shape[1])
+
+    def encode(self, work: EncoderWork) -> None:
+        if self.cache is not None and work.pixels is not None:
+            _store(self.cache, work.rows, work.pixels)
+
+    def show(self, decoder: Decoder, batches: list[Batch], images: ImageTokens) -> list[Batch]:
+        if self.cache is None:
+            return batches
+        tokens, rows = upload(self.cache.device, images.tokens, images.rows)
+        inputs = ImageInputs(tokens.long(), rows, self.cache[0], [])
+        return [replace(batch, images=inputs) for batch in batches]
+
+    def place_adapter(self, adapter: Adapter, lora_index: int) -> None:
+        pass
+
+    def warm_up(self, adapters: bool) -> None:
+        pass
+
+
+def _store(cache: Tensor, rows: np.ndarray, embeddings: ImagePixels) -> None:
+    """Unlike an image, they add nothing after later layers."""
+    places = upload(cache.device, rows)[0].long()
+    cache[0].index_copy_(0, places, torch.tensor(embeddings.array()).to(cache))
+    cache[1:].index_fill_(1, places, 0)
 
 
 def _grid_rotations(table: Tensor, positions: Tensor, grid_pairs: tuple[int, int]) -> Tensor:

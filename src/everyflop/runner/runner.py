@@ -20,7 +20,7 @@ from everyflop.kernels.sampling.request_state import RequestState
 from everyflop.lora.adapter import Adapter, place_adapter
 from everyflop.runner.buckets import Bucket, RowBucket, StepShape
 from everyflop.runner.drafting import Drafting, ShownStep
-from everyflop.runner.images import ImageRunner
+from everyflop.runner.images import EmbeddingRunner, ImageRunner
 from everyflop.runner.inputs import StepInputs
 from everyflop.runner.paged_model import PagedModel
 from everyflop.runner.results import PendingResult, ResultBuffer
@@ -41,7 +41,7 @@ class ModelRunner:
 
     # Whether the forward pass looks up the last step's tokens itself.
     _resolves_tokens = True
-    images: ImageRunner | None = None
+    images: ImageRunner | EmbeddingRunner | None = None
 
     def __init__(self, model: PagedModel, sampler: Sampler | None, drafting: Drafting | None = None) -> None:
         self.model, self.sampler, self.drafting = model, sampler, drafting

@@ -139,8 +139,9 @@ def plan_capacity(
         raise ModelError(f"{sequences:,} sequences of {max_length:,} tokens overflow the page table. Lower either.")
     spare = spare_bytes(sequences) - states * entry_bytes
     pages = min(int(spare // page_bytes), sequences * pages_a_sequence, MAX_INDEX // page_size)
-    if config.num_gpu_blocks_override:
-        pages = config.num_gpu_blocks_override
+    if config.num_gpu_blocks_override or config.kv_cache_memory_bytes:
+        pages = min((config.kv_cache_memory_bytes or 0) // page_bytes, MAX_INDEX // page_size)
+        pages = config.num_gpu_blocks_override or pages
         if pages * page_bytes > free:
             raise ModelError(
                 f"{pages:,} pages need {pages * page_bytes / GIB:,.1f} GiB, and {free / GIB:,.1f} is free."

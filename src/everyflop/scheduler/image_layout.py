@@ -50,18 +50,20 @@ def lay_out_images(request: Request, limits: ImageLimits, step_tokens: int) -> I
     placed, end = [], 0
     steps = np.zeros(len(request.prompt_token_ids) + 1, np.int32)
     for number, image in enumerate(request.images or (), 1):
-        if fault := _fault(image, limits, step_tokens, range(end, len(request.prompt_token_ids))):
+        pixels, room = image.pixels, range(end, len(request.prompt_token_ids))
+        if pixels.is_embedded and pixels.height > limits.cache_tokens:
+            raise RequestError(f"prompt_embeds needs --encoder-cache-tokens of {pixels.height:,} or more.", "prompt")
+        if not pixels.is_embedded and (fault := _fault(image, limits, step_tokens, room)):
             raise RequestError(f"Image {number} {fault}", "prompt")
-        pixels = image.pixels
         positions = np.concatenate([np.arange(start, start + count, dtype=np.int32) for start, count in image.spans])
         end = positions.item(-1) + 1
         grid, ahead = np.zeros((len(positions), 2), np.int32), np.zeros_like(positions)
-        if limits.grid_positions:
+        if limits.grid_positions and not pixels.is_embedded:
             grid[:, 0], grid[:, 1] = np.divmod(np.arange(len(positions)), pixels.width // limits.token_side)
             # All of its tokens stand at the first one's position, and text resumes past the longer side.
             steps[positions[1:]] -= 1
             steps[end] += grid.max()
-        if limits.bidirectional:
+        if limits.bidirectional and not pixels.is_embedded:
             ahead = np.concatenate([np.arange(count, dtype=np.int32)[::-1] for _, count in image.spans])
         key = pixels.digest, request.adapter, request.cache_salt
         placed.append(PlacedImage(key, pixels, positions, grid, ahead))

@@ -155,14 +155,19 @@ class ImageScheduler:
         self._abandon()
         if (rows := self.cache.allocate(image.key, len(image.positions))) is None:
             return False
-        limits, tiles = self._limits, image.pixels.tiles
-        patches = len(rows) // tiles * limits.patches_per_token
-        cost = patches * (limits.patch_cost + patches * limits.pair_cost)
-        at_once = max(1, min(int(self._step_tokens / (cost * limits.layers)), MAX_PASS_PATCHES // patches))
-        costs = [cost * min(at_once, tiles - done) for done in range(0, tiles, at_once) for _ in range(limits.layers)]
+        at_once, costs = (1, [0.0]) if image.pixels.is_embedded else self._passes(image.pixels.tiles, len(rows))
         work = EncoderWork(0, image.pixels, rows, at_once, self._adapters.acquire(adapter))
         self._encoding, self._adapter = _Encoding(image.key, work, costs), adapter
         return True
+
+    def _passes(self, tiles: int, tokens: int) -> tuple[int, list[float]]:
+        """How many tiles the tower takes at once, and the cost of each layer of each pass."""
+        limits = self._limits
+        patches = tokens // tiles * limits.patches_per_token
+        cost = patches * (limits.patch_cost + patches * limits.pair_cost)
+        at_once = max(1, min(int(self._step_tokens / (cost * limits.layers)), MAX_PASS_PATCHES // patches))
+        sizes = (min(at_once, tiles - done) for done in range(0, tiles, at_once))
+        return at_once, [cost * size for size in sizes for _ in range(limits.layers)]
 
     def _abandon(self) -> None:
         if self._encoding:

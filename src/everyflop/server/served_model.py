@@ -50,7 +50,7 @@ class ServedModel(Frontend):
 
     @property
     def max_body_bytes(self) -> int:
-        return MAX_BODY_BYTES_WITH_IMAGES if self.info.takes_images else MAX_BODY_BYTES
+        return MAX_BODY_BYTES_WITH_IMAGES if self.info.takes_images or self.info.embedding_width else MAX_BODY_BYTES
 
     def check_size(self, job: Job) -> None:
         if job.images and job.image_bytes > MAX_IMAGE_BYTES_PER_REQUEST:
@@ -82,6 +82,6 @@ class ServedModel(Frontend):
     def resolve_name(self, asked: str | None) -> str:
         if asked and asked not in self.names and asked not in self.adapters:
             served = ", ".join([*self.names, *self.adapters])
-            message = f"The model {asked!r:.200} is not served here. This server has: {served}."
+            message = f"The model `{asked[:256]}{'...' * (len(asked) > 256)}` does not exist. Valid aliases: {served}."
             raise ApiError(404, message, "model", "model_not_found")
         return asked or self.names[0]

@@ -15,6 +15,7 @@ from everyflop.frontend.templates.messages import plain_messages
 from everyflop.frontend.tools import Tools
 from everyflop.server.exchange import check_sequence_count
 from everyflop.server.protocols.openai_common import ChoicesExchange, CompletionFields, openai_wording, token_logprob
+from everyflop.server.protocols.prompt_embeds import take_embeddings
 from everyflop.server.served_model import ServedModel
 
 _ALWAYS_IN_MESSAGE = ("reasoning", "reasoning_content", "refusal", "audio", "function_call")
@@ -134,6 +135,8 @@ class Chat(ChoicesExchange):
         check_sequence_count(len(chats) * params.n)
         conversations = [conversation_of(body, messages) for messages in chats]
         with openai_wording("messages"):
+            for conversation in conversations:
+                conversation.embeddings = take_embeddings(conversation.messages, model.info)
             job = model.chats_job(conversations, params, body.prompt_options(), chat_format_of(model, body))
         self.job = body.searched(job)
         self._with_reasoning = body.include_reasoning is not False

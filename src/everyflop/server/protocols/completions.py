@@ -7,10 +7,13 @@ from msgspec import UNSET, UnsetType
 
 from everyflop.core.errors import RequestError
 from everyflop.frontend.choice import Choice, Update
+from everyflop.frontend.embedded_prompts import EmbeddedPrompt
+from everyflop.frontend.frontend import Prompt
 from everyflop.frontend.generation import Usage
 from everyflop.server.exchange import check_sequence_count
 from everyflop.server.protocols.completion_logprobs import Echo, LogprobsWriter
 from everyflop.server.protocols.openai_common import ChoicesExchange, CompletionFields, openai_wording
+from everyflop.server.protocols.prompt_embeds import read_embeddings
 from everyflop.server.served_model import ServedModel
 
 DEFAULT_MAX_TOKENS = 16
@@ -23,7 +26,7 @@ class CompletionRequest(CompletionFields, kw_only=True):
     max_tokens: int | UnsetType | None = UNSET
     logprobs: int | None = None
     suffix: str | None = None
-    prompt_embeds: Any = None
+    prompt_embeds: str | list[str] | None = None
 
 
 def _each_prompt(prompt: Any) -> list[str | list[int]]:
@@ -43,8 +46,11 @@ class Completions(ChoicesExchange):
 
     def __init__(self, model: ServedModel, body: CompletionRequest) -> None:
         super().__init__(model, body)
-        body.refuse_unsupported("suffix", "prompt_embeds")
-        prompts = _each_prompt(body.prompt)
+        body.refuse_unsupported("suffix")
+        embedded = [body.prompt_embeds] if isinstance(body.prompt_embeds, str) else body.prompt_embeds or []
+        if embedded and body.echo:
+            raise RequestError("prompt_embeds is not compatible with echo.", "prompt_embeds")
+        prompts: list[Prompt] = [] if embedded and not body.prompt else [*_each_prompt(body.prompt)]
         # Scoring a prompt takes one step, whose token is then thrown away.
         self._prompt_only = body.max_tokens == 0 and bool(body.echo)
         if self._prompt_only and body.logprob_token_ids:
@@ -58,9 +64,10 @@ class Completions(ChoicesExchange):
         default = min(DEFAULT_MAX_TOKENS, model.sampling_defaults.get("max_tokens", DEFAULT_MAX_TOKENS))
         max_tokens = 1 if self._prompt_only else default if body.max_tokens is UNSET else body.max_tokens
         params = body.completion_params(model, max_tokens, body.logprobs, **scored)
-        check_sequence_count(len(prompts) * params.n)
+        check_sequence_count((len(embedded) + len(prompts)) * params.n)
         self._adds_tokens = body.add_special_tokens is not False
         with openai_wording("prompt"):
+            prompts[:0] = (EmbeddedPrompt.whole(read_embeddings(one, model.info)) for one in embedded)
             self.job = body.searched(model.prompt_job(prompts, params, body.prompt_options(), self._adds_tokens))
 
     def choice(self, update: Update) -> dict[str, Any]:

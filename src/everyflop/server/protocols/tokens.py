@@ -30,6 +30,7 @@ def tokenize(model: ServedModel, body: TokenizeRequest) -> dict[str, Any]:
         tokens = model.encode_chat(conversation_of(body, body.messages), chat_format_of(model, body))
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
+    model.check_counted(len(tokens))
     names = None
     if body.return_token_strs:
         name_of = {token: model.need_tokenizer("prompt").backend.id_to_token(token) for token in set(tokens)}
@@ -39,7 +40,7 @@ def tokenize(model: ServedModel, body: TokenizeRequest) -> dict[str, Any]:
 
 def detokenize(model: ServedModel, body: DetokenizeRequest) -> dict[str, Any]:
     model.resolve_name(body.model)
-    if len(body.tokens) > model.max_counted_tokens:
+    if model.check_counted(len(body.tokens)) > model.max_counted_tokens:
         raise RequestError(
             f"There are {len(body.tokens):,} tokens; the limit is {model.max_counted_tokens:,}.", "tokens"
         )

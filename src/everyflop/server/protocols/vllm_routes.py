@@ -1,4 +1,4 @@
-"""vLLM's routes beside OpenAI's: a batch of chats, SageMaker's /invocations, and the tokenizer's facts."""
+"""vLLM's routes beside OpenAI's: a batch of chats, decisions, SageMaker's /invocations, and the tokenizer's facts."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from everyflop.server.exchange import Exchange, answer, json_response
 from everyflop.server.openapi import Route
 from everyflop.server.protocols.chat import BatchChat, Chat
 from everyflop.server.protocols.completions import Completions
+from everyflop.server.protocols.decisions.openai import Decisions
+from everyflop.server.protocols.decisions.systemone import SystemOne
 from everyflop.server.protocols.tokens import tokenizer_info
 from everyflop.server.service import SERVICE
 
@@ -34,6 +36,8 @@ async def _tokenizer_info(request: web.Request) -> web.Response:
 
 VLLM_ROUTES = (
     Route("POST", "/v1/chat/completions/batch", "Several conversations.", BatchChat.handle, BatchChat.body_type),
+    Route("POST", "/v1/decisions", "OpenAI's closed questions about a text.", Decisions.handle, Decisions.body_type),
+    Route("POST", "/v1/systemone", "The same questions, keyed by name.", SystemOne.handle, SystemOne.body_type),
     Route("POST", "/invocations", "A chat or a completion.", _invocations, Invocation, streams=True),
     Route("GET", "/tokenizer_info", "The named tokens and the chat template.", _tokenizer_info),
 )

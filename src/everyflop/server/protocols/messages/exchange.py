@@ -40,7 +40,7 @@ def _conversation(model: ServedModel, body: CountTokensRequest) -> Conversation:
 
 def count_tokens(model: ServedModel, body: CountTokensRequest) -> dict[str, Any]:
     model.resolve_name(body.model)
-    count = len(model.encode_chat(_conversation(model, body)))
+    count = model.check_counted(len(model.encode_chat(_conversation(model, body))))
     return {"input_tokens": count, "context_management": {"original_input_tokens": count}}
 
 

@@ -1,0 +1,1 @@
+"""Closed questions about a text, answered from the probabilities of one token."""
