@@ -100,9 +100,9 @@ class Startup:
             drafter = self._drafter(choice, folder, checkpoint, decoder) if choice else None
             if device.type == "cuda" and would_use_own_head(config, spec, checkpoint):
                 choice, drafter = self._own_head(folder, checkpoint, decoder)
-            images = self.vision and load_images(config, self.vision, spec, checkpoint, self.dtype, self.layers.start)
+            images = load_images(config, self.vision, spec, checkpoint, self.dtype, self.layers.start)
             given = None if images else embedding_runner(config, spec, self.dtype, device, self.layers.start)
-            workspace = images and tower_workspace(images, self.max_length)
+            workspace = tower_workspace(images, self.max_length) if images else None
             capacity = self.capacity(_held_bytes(device) - held_before, choice)
             del workspace
             model = PagedModel(decoder, capacity, config.deterministic, self.layers)

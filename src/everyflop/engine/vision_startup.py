@@ -42,13 +42,15 @@ def choose_vision(config: EngineConfig, folder: Path, text: ModelSpec) -> Vision
 
 def load_images(
     config: EngineConfig,
-    spec: VisionSpec,
+    spec: VisionSpec | None,
     text: ModelSpec,
     checkpoint: Checkpoint,
     dtype: torch.dtype,
     first_layer: int,
 ) -> ImageRunner | None:
     """Every rank that needs the embeddings holds the whole tower, and computes them itself."""
+    if spec is None:
+        return None
     if not isinstance(checkpoint, DummyCheckpoint) and f"{spec.patches.name}.weight" not in checkpoint:
         log.warning(f"The model takes no images: its checkpoint lacks {spec.patches.name}.weight.")
         return None
@@ -57,7 +59,8 @@ def load_images(
         try:
             tower = load_tower(ModuleLoader(text, checkpoint, dtype, 0, options=LayerOptions.of(config)), spec)
         except ModelError as error:
-            raise ModelError(f"{error} --language-model-only runs the model without its vision tower.") from error
+            log.warning(f"The model takes no images: {error}")
+            return None
     is_small = device.type == "cuda" and memory_bytes(device)[1] <= LARGE_CARD_BYTES
     cache_tokens = config.encoder_cache_tokens or (SMALL_CARD_CACHE_TOKENS if is_small else CACHE_TOKENS)
     like = torch.empty(0, text.hidden_size, dtype=dtype, device=device)

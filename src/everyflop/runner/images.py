@@ -138,7 +138,7 @@ class EmbeddingRunner:
     def place_adapter(self, adapter: Adapter, lora_index: int) -> None:
         pass
 
-    def warm_up(self, adapters: bool) -> None:
+    def warm_up(self, adapters: bool, max_length: int) -> None:
         pass
 
 

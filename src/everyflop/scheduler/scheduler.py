@@ -35,7 +35,8 @@ class Scheduler:
         self.table = RequestTable(limits.sequences, limits.max_length, limits.page_size, limits.groups.count)
         self.cache = KVCacheManager(self.table, limits, connector)
         self.adapters = LoraIndices(limits.adapters)
-        self.images = limits.images and ImageScheduler(limits.images, limits.step_tokens, self.table, self.adapters)
+        tower = limits.images
+        self.images = ImageScheduler(tower, limits.step_tokens, self.table, self.adapters) if tower else None
         # What the vision tower must do before the last plan. There may be some even where there was no plan.
         self.encoder_work: list[EncoderWork] = []
         self.sequences: dict[int, Sequence] = {}
