@@ -31,6 +31,10 @@ _EXPORTS = {
     "ModelError": "everyflop.core.errors",
     "RequestError": "everyflop.core.errors",
     "DEFAULT_MODEL": "everyflop.core.config",
+    "WeightTransferConfig": "everyflop.core.weight_transfer",
+    "WeightTransferInitRequest": "everyflop.core.weight_transfer",
+    "WeightTransferUpdateRequest": "everyflop.core.weight_transfer",
+    "ipc_update_info": "everyflop.kernels.runtime.ipc",
     "load_tokenizer": "everyflop.frontend.tokenizer",
     "watermark_uniforms": "everyflop.core.watermark",
 }

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 
+from everyflop.api.control import AsyncControl
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import EveryflopError, UnavailableError
 from everyflop.core.request import Finish, StepOutput
@@ -83,6 +84,7 @@ class AsyncEngine:
             self.client = EngineClient(config, process, self._route)
         self.client.on_loss.append(self.fail_all)
         self._router = OutputRouter(observer)
+        self.control = AsyncControl(self.client, self.abort_all, lambda: not self._router)
         self._request_ids = count()
         self._grammars: GrammarChecker | None = None
 
@@ -144,6 +146,10 @@ class AsyncEngine:
         unfinished = [choice.request.id for choice in generation.choices if choice.finish_reason is None]
         self._drop(unfinished)
         self._route(StepOutput(finished=dict.fromkeys(unfinished, Finish("abort"))))
+
+    def abort_all(self) -> None:
+        for generation in self._router.generations:
+            self.abort(generation)
 
     def fail_all(self, error: EveryflopError) -> None:
         self._drop(self._router.fail_all(error))

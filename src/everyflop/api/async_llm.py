@@ -8,6 +8,7 @@ from typing import Any
 
 from everyflop.api.arguments import EngineArgs, Prompt, prompt_job
 from everyflop.api.async_engine import AsyncEngine, AsyncGeneration
+from everyflop.api.async_rollouts import AsyncRollouts
 from everyflop.api.model_facts import ModelConfig
 from everyflop.api.results import ResultBuilder
 from everyflop.api.script_tokenizer import ScriptTokenizer
@@ -26,7 +27,7 @@ class AsyncEngineArgs(EngineArgs):
     """Takes the same arguments as `LLM`."""
 
 
-class AsyncLLM:
+class AsyncLLM(AsyncRollouts):
     """Building it waits until the model is loaded. One event loop at a time may use it."""
 
     def __init__(self, engine_args: EngineArgs, process: ProcessConfig | None = None) -> None:
@@ -78,7 +79,9 @@ class AsyncLLM:
                 prompt_job, self.frontend, prompt, sampling_params, priority, tokenization_kwargs
             )
             await self._engine.check_grammar(job)
-            with self._engine.generation(job, await self._adapter_key(lora_request)) as generation:
+            adapter = await self._adapter_key(lora_request)
+            self._engine.control.check_open()
+            with self._engine.generation(job, adapter) as generation:
                 self._open[request_id] = generation
                 if request_id in self._aborted_early:
                     self._engine.abort(generation)

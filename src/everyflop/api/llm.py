@@ -12,6 +12,7 @@ from everyflop.api.model_facts import Counter, EngineFacts, ModelConfig, Vector,
 from everyflop.api.offline import OfflineRun
 from everyflop.api.pooling import PoolingMethods
 from everyflop.api.results import ResultBuilder
+from everyflop.api.rollouts import Rollouts
 from everyflop.api.script_tokenizer import ScriptTokenizer
 from everyflop.core.config import DEFAULT_MODEL
 from everyflop.core.errors import RequestError
@@ -36,7 +37,7 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 log = logging.getLogger(__name__)
 
 
-class LLM(PoolingMethods):
+class LLM(PoolingMethods, Rollouts):
     """Keyword arguments are the fields of `EngineConfig` and `FrontendConfig`."""
 
     def __init__(

@@ -20,12 +20,11 @@ IGNORED_ARGUMENTS = frozenset(
 
 # Scripts often spell out a default. Any other value of these is refused.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "logprobs_mode": ("raw_logprobs",),
     "lora_dtype": ("auto",),
     "data_parallel_size": (1,),
     "logits_processors": ([],),
     **dict.fromkeys(("cpu_offload_gb", "offload_group_size"), (0,)),
     **dict.fromkeys(("offload_num_in_group", "offload_prefetch_step"), (1,)),
-    **dict.fromkeys(("enable_sleep_mode", "disable_sliding_window"), (False,)),
+    **dict.fromkeys(("disable_sliding_window"), (False,)),
     **dict.fromkeys(("enable_return_routed_experts", "return_sampling_mask", "calculate_kv_scales"), (False,)),
 }

@@ -60,6 +60,10 @@ def _fleet(text: str, **options: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Replicas", **options)
 
 
+def _training(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Training loops")
+
+
 def _limit(text: str, lowest: float) -> Any:
     return typer.Option(help=text, min=lowest, rich_help_panel="Limits")
 
@@ -162,6 +166,10 @@ def serve(
     kv_offloading_size: Annotated[float | None, _engine("The same, summed over tensor parallel GPUs.")] = None,
     kv_offload_dir: Annotated[str | None, _engine("A folder for the pages that leave host memory.")] = None,
     kv_offload_disk_gb: Annotated[float | None, _engine("GiB in that folder; 4 times the host's if unset.")] = None,
+    weight_transfer_config: Annotated[str | None, _training("Let a trainer change the weights, as JSON.")] = None,
+    enable_sleep_mode: Annotated[bool, _training("Let /sleep give the card's memory back.")] = False,
+    logprobs_mode: Annotated[str, _training("raw_ or processed_, then logprobs or logits.")] = "raw_logprobs",
+    return_sampling_mask: Annotated[bool, _training("List the tokens that each one was drawn from.")] = False,
     enable_lora: Annotated[bool, _lora("Make room for LoRA adapters.")] = False,
     lora_modules: Annotated[list[str] | None, _lora("Adapters to serve, each as NAME=FOLDER or NAME=HUB_ID.")] = None,
     lora_dir: Annotated[str | None, _lora("Let clients load adapters from this folder, and unload any.")] = None,

@@ -54,6 +54,8 @@ def server_settings(flags: Mapping[str, Any]) -> ServerSettings:
         request_id_headers=flags["enable_request_id_headers"],
         otlp_traces_endpoint=flags["otlp_traces_endpoint"],
         lora_dir=flags["lora_dir"],
+        dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1" and flags["data_parallel_size"] == 1,
+        return_sampling_mask=flags["return_sampling_mask"],
         max_queue=flags["max_queue"],
         client_timeout_s=flags["client_timeout"],
         shutdown_timeout_s=flags["shutdown_timeout"],
@@ -68,7 +70,23 @@ def server_settings(flags: Mapping[str, Any]) -> ServerSettings:
         raise InputError(f"--lora-dir {settings.lora_dir} is not a folder.")
     if (policy := settings.router_policy) not in ROUTER_POLICIES:
         raise InputError(f"--router-policy must be {' or '.join(ROUTER_POLICIES)}, not {policy!r:.80}.")
+    _check_training(settings)
     return settings
+
+
+def _check_training(settings: ServerSettings) -> None:
+    engine, transfer = settings.engine, settings.engine.weight_transfer
+    if engine.changes_weights and settings.data_parallel_size > 1:
+        raise InputError(
+            "--weight-transfer-config and --enable-sleep-mode cannot go with --data-parallel-size: an update would "
+            "reach one replica. Use --tensor-parallel-size, or a server for each replica."
+        )
+    if settings.return_sampling_mask and engine.logprobs_mode != "processed_logprobs":
+        raise InputError("--return-sampling-mask needs --logprobs-mode processed_logprobs.")
+    if transfer and transfer.backend == "inproc":
+        raise InputError("The backend inproc is for LLM. For a trainer on the server's card, use ipc.")
+    if transfer and (transfer.folder or transfer.backend == "folder") and not os.path.isdir(transfer.folder or ""):
+        raise InputError(f'--weight-transfer-config needs the "folder" of the checkpoints, not {transfer.folder!r}.')
 
 
 def _engine_config(flags: Mapping[str, Any]) -> EngineConfig:

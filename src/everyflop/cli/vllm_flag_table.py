@@ -76,9 +76,11 @@ _IGNORED = {
         numa-bind numa-bind-nodes=* numa-bind-cpus=*""",
     "it only matters with a feature that is refused": """
         offload-backend= cpu-offload-params=* offload-num-in-group= offload-prefetch-step= offload-params=*
-        sleep-mode-backend= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* enable-nccl-comm-suspend
         elastic-ep-max-dp-size= fault-tolerance-config= max-lora-cls-labels= cohere-is-reasoning-model
         cohere-format=""",
+    "sleep frees the weights and the KV cache, and an update has every weight": """
+        sleep-mode-backend= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* enable-nccl-comm-suspend""",
+    "/inference/v1/generate and the /render routes are always on": "enable-scale-out",
     "the log has one form, and no line for each request or answer": """
         uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= log-config-file= max-log-len=
         logging-config= log-level= enable-log-outputs enable-log-deltas log-error-stack aggregate-engine-logging
@@ -98,11 +100,10 @@ _REFUSED = {
         runner=auto|generate task=auto|generate convert=auto|none pooler-config= mm-encoder-only default-mm-loras=
         diffusion-config= engram-config=""",
     "all weights stay on the GPU": "cpu-offload-gb=0|0.0 offload-group-size=0",
-    "the server cannot yet serve a training loop": """
-        enable-sleep-mode weight-transfer-config= logprobs-mode=raw_logprobs enable-return-routed-experts
-        return-sampling-mask enable-trace-replay aux-output-config= tokens-only""",
+    "a rollout reports its tokens and logprobs, and is not replayed": """
+        enable-return-routed-experts enable-trace-replay aux-output-config= tokens-only""",
     "caches do not move between servers; --kv-offload-gb keeps them in host memory": """
-        kv-transfer-config= ec-transfer-config= ec-events-config= kv-offloading-backend=native enable-scale-out""",
+        kv-transfer-config= ec-transfer-config= ec-events-config= kv-offloading-backend=native""",
     "machines join through torchrun, as docs/parallel.md shows": """
         nnodes=1 node-rank=0 headless headless-client-handshake-address=""",
     "replicas run on this machine; for several, start a server on each, as docs/fleet.md shows": """

@@ -9,6 +9,7 @@ from everyflop.core.errors import InputError
 from everyflop.core.kv_transfer import KVTransferConfig
 from everyflop.core.profiler import ProfilerConfig
 from everyflop.core.speculation import SpeculationConfig
+from everyflop.core.weight_transfer import WeightTransferConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_IMAGES = 999
@@ -49,6 +50,7 @@ _CHOICES = {
     "device": ("auto", "cuda", "cpu"),
     "max_lora_rank": (1, 8, 16, 32, 64, 128, 256),
     "block_size": (None, 16, 32, 64, 128),
+    "logprobs_mode": ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
 }
 _COUNTS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override", "max_loras"),
@@ -104,6 +106,9 @@ class EngineConfig:
     kv_transfer_config: dict[str, Any] | None = None
     scheduling_policy: str = "fcfs"
     profiler_config: dict[str, Any] | None = None
+    logprobs_mode: str = "raw_logprobs"
+    enable_sleep_mode: bool = False
+    weight_transfer_config: dict[str, Any] | None = None
     watermark_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -122,6 +127,13 @@ class EngineConfig:
         if self.profiler_config is not None:
             ProfilerConfig.parse(self.profiler_config)
         self._check_offload()
+        if self.weight_transfer_config is not None:
+            object.__setattr__(self, "weight_transfer_config", WeightTransferConfig.plain(self.weight_transfer_config))
+        if self.kv_transfer and self.changes_weights:
+            raise InputError(
+                "kv_transfer_config cannot go with weight_transfer_config or enable_sleep_mode: "
+                "its peers know a server by the weights that it started with."
+            )
         if self.kv_transfer and self.tensor_parallel_size * self.pipeline_parallel_size > 1:
             raise InputError(
                 "kv_transfer_config cannot go with a tensor_parallel_size or pipeline_parallel_size above 1: "
@@ -152,6 +164,14 @@ class EngineConfig:
     def keys_pages(self) -> bool:
         """Pages move between servers by their keys. Without prefix caching, each request then has keys of its own."""
         return self.enable_prefix_caching or self.kv_transfer_config is not None
+
+    @property
+    def weight_transfer(self) -> WeightTransferConfig | None:
+        return None if self.weight_transfer_config is None else WeightTransferConfig(**self.weight_transfer_config)
+
+    @property
+    def changes_weights(self) -> bool:
+        return self.enable_sleep_mode or self.weight_transfer_config is not None
 
     @property
     def flush_s(self) -> float:

@@ -73,7 +73,7 @@ class Request:
 
 @dataclass(slots=True)
 class TokenLogprobs:
-    """One position under the model's own distribution, before penalties, bias and temperature."""
+    """One position. By default it is under the model's own distribution, before penalties, bias and temperature."""
 
     token_id: int
     logprob: float
@@ -175,6 +175,7 @@ class EngineInfo:
     eos_token_ids: tuple[int, ...]
     cuda_graphs: bool
     tokenizer_mode: str = "auto"
+    logprobs_mode: str = "raw_logprobs"
     # Whether a vision tower is loaded.
     takes_images: bool = False
     # The width of the embeddings that a prompt may give in place of tokens; 0 if it may not.

@@ -9,6 +9,7 @@ from msgspec import Struct
 from everyflop.core.config import EngineConfig
 from everyflop.core.pooling import PoolRequest
 from everyflop.core.request import EngineInfo, EngineStats, Request, StepOutput
+from everyflop.engine.control_commands import AnyControl
 from everyflop.support.channel import Failure
 
 HEARTBEAT_S = 0.25
@@ -58,7 +59,7 @@ class StopProfile(_Message):
     pass
 
 
-Call = LoadAdapter | StartProfile | StopProfile
+Call = LoadAdapter | StartProfile | StopProfile | AnyControl
 Command = Add | Pool | Abort | ResetPrefixCache | UnloadAdapter | Call
 
 

@@ -7,9 +7,12 @@ from os import PathLike
 from pathlib import Path
 
 from everyflop.core.config import EngineConfig
+from everyflop.core.errors import UnavailableError
 from everyflop.core.limits import Limits
 from everyflop.core.request import EngineStats, Finish, Request, StepOutput
 from everyflop.engine.connectors import open_connector
+from everyflop.engine.control import Control
+from everyflop.engine.control_commands import AnyControl, ControlState
 from everyflop.engine.loop import StepLoop
 from everyflop.engine.profiler import Profiler
 from everyflop.engine.rank_startup import start_ranks
@@ -43,11 +46,13 @@ class Engine:
         self._settings = SettingsWriter(self.info, self.runner.state.layout, drafter_history(config), config.seed)
         self._meter = StepMeter(self.cost, self.ceilings)
         self._listener: CacheListener | None = None
+        self.control = Control(config, started)
+        self._halted = False
         self._start_loop()
 
     @property
     def has_work(self) -> bool:
-        return self.loop.has_work
+        return self.loop.has_work and not self._halted
 
     @property
     def failure(self) -> str | None:
@@ -80,6 +85,8 @@ class Engine:
 
     def step(self) -> StepOutput:
         """If it is interrupted, by Ctrl-C for one, every request is dropped and the engine is left empty and usable."""
+        if self._halted:
+            raise UnavailableError(self.control.state.refusal())
         try:
             return self.loop.step() if self._peers is None else self._step_with(self._peers)
         except BaseException:
@@ -123,6 +130,15 @@ class Engine:
         if images := self.loop.scheduler.images:
             images.forget()
         self.loop.scheduler.cache.forget_prefixes()
+
+    def run_control(self, command: AnyControl) -> ControlState:
+        """Pause, sleep, or change the weights. With requests under way, first take their tokens from `loop.drain`."""
+        self.loop.drain()
+        try:
+            self.control.run(command, self.loop.scheduler)
+        finally:
+            self._halted = self.control.state.halted
+        return self.control.state
 
     def close(self) -> None:
         """Write the prefix cache to `kv_offload_dir`, and end the other ranks. Collection and a clean exit do too."""
@@ -175,6 +191,7 @@ class Engine:
             connector=self.connector,
             on_launch=self._meter.count,
         )
+        self.loop.scheduler.cache.pages.follow_weights(bytes.fromhex(self.control.state.fingerprint))
         self._close_cache = weakref.finalize(self, self.loop.scheduler.cache.close)
         if self._listener is not None:
             self.listen(self._listener)

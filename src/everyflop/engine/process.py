@@ -10,6 +10,8 @@ from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any, assert_never
 
+from msgspec import json
+
 from everyflop.core.errors import EveryflopError, RequestError
 from everyflop.core.ranks import RankError
 from everyflop.core.request import Finish, StepOutput
@@ -30,6 +32,7 @@ from everyflop.engine.commands import (
     StopProfile,
     UnloadAdapter,
 )
+from everyflop.engine.control_commands import ControlCommand
 from everyflop.engine.polling import should_poll
 from everyflop.support.channel import Failure, Parent
 
@@ -37,6 +40,8 @@ GPU_STEP_TIMEOUT_S = 20
 CPU_STEP_TIMEOUT_S = 600
 # A command can read a large adapter from a slow disk.
 _COMMANDS_TIMEOUT_S = 120
+# Or a whole model, twice.
+_CONTROL_TIMEOUT_S = 3600
 _AWAKE_S = 1.0
 _LEASE_CHECK_S = 0.05
 _HEARTBEATS_TO_CLEAN_UP = 20
@@ -96,6 +101,9 @@ def _handle_command(engine: Any, parent: Parent, command: Command, refused: dict
             parent.send(_answer(lambda: engine.profiler.start(), "The profiler cannot start"))
         case StopProfile():
             parent.send(_answer(lambda: engine.profiler.stop(), "The profile cannot be written"))
+        case _ if isinstance(command, ControlCommand):
+            parent.send(Report(engine.loop.drain(), engine.stats(), []))
+            parent.send(_answer(lambda: json.encode(engine.run_control(command)).decode(), "The engine failed"))
         case _:
             assert_never(command)
 
@@ -161,9 +169,10 @@ def _run(parent: Parent) -> None:
                 commands = _await_leases(parent, engine)
             else:
                 commands = _await_commands(parent, awake_s)
-            heartbeat.beats_left = _COMMANDS_TIMEOUT_S / HEARTBEAT_S
             refused: dict[int, Finish] = {}
             for command in commands:
+                timeout_s = _CONTROL_TIMEOUT_S if isinstance(command, ControlCommand) else _COMMANDS_TIMEOUT_S
+                heartbeat.beats_left = timeout_s / HEARTBEAT_S
                 _handle_command(engine, parent, command, refused)
             heartbeat.beats_left = beats_per_step
             output = engine.step() if engine.has_work else StepOutput()

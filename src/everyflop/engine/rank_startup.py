@@ -19,6 +19,7 @@ from everyflop.distributed.devices import Seat, take_seat
 from everyflop.distributed.processes import LINK_LOST_STATUS
 from everyflop.distributed.world import World
 from everyflop.engine.connectors import open_connector
+from everyflop.engine.rank_weights import RankWeights
 from everyflop.engine.startup import Started, Startup
 from everyflop.hardware.device import memory_bytes
 from everyflop.hardware.roofline import Ceilings
@@ -96,6 +97,7 @@ def load_and_follow(world: World) -> None:
         config = _share_settings(world, None)
         started = _RankStartup(config, world.place, _seat(config, world.place, world.local)).run_in(world)
         open_connector(config, started)
+        RankWeights(config, started)
         assert isinstance(started.runner, RankRunner)
         started.runner.follow()
 

@@ -22,6 +22,7 @@ from everyflop.models.decoder import Decoder, decoder_cost
 from everyflop.models.kernel_use import kernel_uses
 from everyflop.models.loading.checkpoint import Checkpoint
 from everyflop.models.loading.hub import model_folder
+from everyflop.models.loading.in_place import Reloader
 from everyflop.models.loading.loader import Loader, load_checked
 from everyflop.models.loading.modules import LayerOptions
 from everyflop.models.loading.opening import open_checkpoint
@@ -39,6 +40,7 @@ from everyflop.runner.sizing import (
     plan_capacity,
     state_layout,
 )
+from everyflop.runner.sleep import sleep_memory
 from everyflop.runner.warmup import warm_up
 from everyflop.sampling.sampler import Sampler
 from everyflop.speculation.drafter import Drafter
@@ -57,6 +59,7 @@ class Started:
     ceilings: Ceilings
     # Of the runner's models.
     folders: list[Path]
+    reloader: Reloader | None = None
 
 
 def start(config: EngineConfig) -> Started:
@@ -96,7 +99,7 @@ class Startup:
             ceilings = self.ceilings()
             held_before = _held_bytes(device)
             checkpoint = open_checkpoint(folder, spec, device, config.load_format, config.config_format)
-            decoder = load_checked(self.loader(checkpoint))
+            decoder = load_checked(loader := self.loader(checkpoint))
             drafter = self._drafter(choice, folder, checkpoint, decoder) if choice else None
             if device.type == "cuda" and would_use_own_head(config, spec, checkpoint):
                 choice, drafter = self._own_head(folder, checkpoint, decoder)
@@ -105,7 +108,9 @@ class Startup:
             workspace = tower_workspace(images, self.max_length) if images else None
             capacity = self.capacity(_held_bytes(device) - held_before, choice)
             del workspace
-            model = PagedModel(decoder, capacity, config.deterministic, self.layers)
+            tower = images.tower if images else None
+            memory = sleep_memory(decoder, drafter, tower) if config.enable_sleep_mode else None
+            model = PagedModel(decoder, capacity, config.deterministic, self.layers, memory)
             drafting = Drafting(drafter, choice.settings, model) if choice and drafter else None
             runner = self.runner(model, self._sampler(capacity), drafting)
             runner.images = images or given
@@ -129,12 +134,14 @@ class Startup:
             eos_token_ids=_end_tokens(spec, folder, config.tokenizer_mode),
             cuda_graphs=self.graphs,
             tokenizer_mode=config.tokenizer_mode,
+            logprobs_mode=config.logprobs_mode,
             takes_images=images is not None,
             embedding_width=spec.hidden_size * config.enable_prompt_embeds,
         )
         cost = decoder_cost(decoder, self.quantization, capacity.kv_dtype.itemsize)
         folders = [folder, choice.folder(config, folder)] if choice and choice.paged else [folder]
-        return Started(runner, info, cost, ceilings, folders)
+        reloader = Reloader(loader, decoder, self.layers, tower) if config.changes_weights else None
+        return Started(runner, info, cost, ceilings, folders, reloader)
 
     def weight_bytes(self) -> float:
         return weight_bytes(self.spec, self.quantization, self.dtype.itemsize)
@@ -164,7 +171,9 @@ class Startup:
             return None
         layout = state_layout(self.config, self.spec, capacity.max_length)
         state = RequestState.zeros(capacity.sequences, layout, self.device)
-        return Sampler(state, self.spec.vocab_size, capacity.logit_rows, self.config.watermark_key)
+        return Sampler(
+            state, self.spec.vocab_size, capacity.logit_rows, self.config.watermark_key, self.config.logprobs_mode
+        )
 
     def _drafter(self, choice: DrafterChoice, folder: Path, checkpoint: Checkpoint, decoder: Decoder) -> Drafter:
         own_folder = choice.folder(self.config, folder)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from everyflop.core.errors import RequestError
 from everyflop.core.request import EngineInfo, Finish, RequestStart, StepOutput, TokenLogprobs
 from everyflop.core.sampling import SamplingParams
 from everyflop.frontend.generation import Generation, merge_updates
@@ -26,6 +27,10 @@ class BeamSearch:
         self._job, self._width, params = job, job.params.n, job.params
         self._ends = dict.fromkeys(() if params.ignore_eos else info.eos_token_ids, Finish("stop"))
         self._ends |= {token: Finish("stop", token) for token in params.stop_token_ids or ()}
+        if info.logprobs_mode.endswith("logits"):
+            raise RequestError(
+                f"Beam search adds logprobs, and logprobs_mode is {info.logprobs_mode}.", "use_beam_search"
+            )
         candidates = min(info.vocab_size, max(2 * self._width, params.logprobs or 0))
         self._params = SamplingParams(temperature=0, max_tokens=1, logprobs=candidates, detokenize=False)
         room = [info.max_model_len - len(prompt) for prompt in job.prompts]

@@ -32,6 +32,8 @@ _UPDATES_ON_LOOP = 1024
 _REQUEST_ID = "X-Request-Id"
 # Every chunk repeats it.
 MAX_REQUEST_ID_LENGTH = 512
+# A pause aborts what is under way, which must not pass for a whole answer.
+CUT_SHORT = "length", "abort"
 STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",

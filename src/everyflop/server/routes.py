@@ -20,6 +20,7 @@ from everyflop.server.page.routes import PAGE_ROUTES
 from everyflop.server.protocols import tokens
 from everyflop.server.protocols.chat import Chat
 from everyflop.server.protocols.completions import Completions
+from everyflop.server.protocols.generate import Generate
 from everyflop.server.protocols.messages.exchange import Messages, count_tokens
 from everyflop.server.protocols.messages.request import CountTokensRequest
 from everyflop.server.protocols.pooling import POOLING_ROUTES
@@ -27,6 +28,7 @@ from everyflop.server.protocols.render import render_handler
 from everyflop.server.protocols.responses.exchange import Responses
 from everyflop.server.protocols.responses.routes import RESPONSES_ROUTES
 from everyflop.server.protocols.vllm_routes import VLLM_ROUTES
+from everyflop.server.rollouts import ROLLOUT_ROUTES
 from everyflop.server.served_model import ServedModel
 from everyflop.server.service import SERVICE, Service
 
@@ -115,7 +117,7 @@ async def _reset_prefix_cache(request: web.Request) -> web.Response:
     service.check_available()
     service.engine.client.send(ResetPrefixCache())
     await ask_siblings(request)
-    return json_response({"status": "ok"})
+    return json_response({"status": "ok", "success": True})
 
 
 def _profiling(path: str, summary: str, command: Call) -> Route:
@@ -162,6 +164,7 @@ async def _openapi(request: web.Request) -> web.Response:
 ROUTES = (
     _generating("/v1/chat/completions", "OpenAI's chat API.", Chat),
     _generating("/v1/completions", "OpenAI's completions API.", Completions),
+    _generating("/inference/v1/generate", "Token ids in, and token ids out.", Generate),
     *RESPONSES_ROUTES,
     _generating("/v1/messages", "Anthropic's messages API.", Messages),
     _rendering("/v1/chat/completions", Chat),
@@ -186,6 +189,7 @@ ROUTES = (
     Route("GET", "/kv_event_sources", "For a KV-aware router: where KV events are published.", _kv_event_sources),
     Route("GET", "/openapi.json", "This document.", _openapi),
     *VLLM_ROUTES,
+    *ROLLOUT_ROUTES,
     *PAGE_ROUTES,
 )
 PUBLIC_HANDLERS: frozenset[Handler] = frozenset(route.handler for route in ROUTES if route.public)

@@ -31,6 +31,7 @@ class ServedModel(Frontend):
         if settings.engine.load_format != "dummy" and not settings.frontend.skip_tokenizer_init:
             self.need_tokenizer("tokenizer")
         self.names = settings.model_names
+        self.returns_sampling_mask = settings.return_sampling_mask
         self.in_fleet = settings.replica is not None
         if self.pooling and self.in_fleet:
             raise InputError(

@@ -165,6 +165,7 @@ class Service:
 
     def _check_room(self, sequences: int, field: str | None) -> None:
         self.check_available()
+        self.engine.control.check_open()
         capacity = self.model.info.max_num_seqs + self.settings.max_queue
         if sequences > capacity:
             raise ApiError(400, f"This asks for {sequences:,} sequences and the server holds {capacity:,}.", field)

@@ -50,6 +50,9 @@ class ServerSettings:
     otlp_traces_endpoint: str | None = None
     lora_modules: tuple[tuple[str, str], ...] = ()
     lora_dir: str | None = None
+    # Turns on the routes that pause the engine and describe it.
+    dev_mode: bool = False
+    return_sampling_mask: bool = False
     max_queue: int = 4096
     client_timeout_s: float = 60
     shutdown_timeout_s: float = 30

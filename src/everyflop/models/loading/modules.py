@@ -42,7 +42,12 @@ class LayerOptions:
 
     @classmethod
     def of(cls, config: EngineConfig) -> "LayerOptions":
-        return cls(config.deterministic, config.max_loras if config.enable_lora else 0, config.max_lora_rank)
+        return cls(
+            config.deterministic,
+            config.max_loras if config.enable_lora else 0,
+            config.max_lora_rank,
+            config.changes_weights,
+        )
 
     @property
     def bank_rank(self) -> int:

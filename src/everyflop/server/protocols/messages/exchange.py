@@ -12,7 +12,7 @@ from everyflop.frontend.formats import HARMONY
 from everyflop.frontend.generation import Usage
 from everyflop.frontend.parsers.pieces import Piece
 from everyflop.server.errors import OVERFLOW, ApiError
-from everyflop.server.exchange import Exchange, new_id, typed_event
+from everyflop.server.exchange import CUT_SHORT, Exchange, new_id, typed_event
 from everyflop.server.protocols.messages.request import CountTokensRequest, MessagesRequest, conversation_of
 from everyflop.server.protocols.sampling_fields import ResponseFormat
 from everyflop.server.served_model import ServedModel
@@ -100,7 +100,7 @@ class Messages(Exchange):
         blocks: list[dict[str, Any]] = []
         for piece in update.pieces or [Piece("text", "")]:
             if piece.kind == "arguments":
-                blocks[-1] = _with_input(blocks[-1], piece.text, cut_short=update.choice.finish_reason == "length")
+                blocks[-1] = _with_input(blocks[-1], piece.text, cut_short=update.choice.finish_reason in CUT_SHORT)
             else:
                 content = {} if piece.kind == "call" else {_DELTAS[piece.kind][1]: piece.text}
                 signature = {"signature": _signature()} if piece.kind == "reasoning" else {}
@@ -146,7 +146,7 @@ class Messages(Exchange):
         return events
 
     def _end(self, choice: Choice) -> None:
-        if choice.finish_reason == "length":
+        if choice.finish_reason in CUT_SHORT:
             self._ending["stop_reason"] = "max_tokens"
         elif isinstance(choice.stop_reason, str) and not self._made_a_whole_call():
             self._ending = {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}

@@ -14,7 +14,7 @@ from everyflop.frontend.choice import Update
 from everyflop.frontend.formats import HARMONY
 from everyflop.frontend.generation import Usage
 from everyflop.server.errors import ApiError
-from everyflop.server.exchange import Exchange
+from everyflop.server.exchange import CUT_SHORT, Exchange
 from everyflop.server.protocols.openai_common import openai_wording
 from everyflop.server.protocols.responses.harmony_messages import harmony_messages
 from everyflop.server.protocols.responses.history import History, cut_points, from_item
@@ -101,7 +101,7 @@ class Responses(Exchange):
             self._token_ids += update.token_ids
         if update.last:
             self._output.add_logprobs(self._logprobs.trailing(update))
-            self._cut_short = update.choice.finish_reason == "length"
+            self._cut_short = update.choice.finish_reason in CUT_SHORT
         return self._events.take()
 
     def closing_events(self, usage: Usage) -> bytes:
