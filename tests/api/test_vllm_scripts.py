@@ -35,6 +35,9 @@ REFUSED_SAMPLING_FIELDS = """
     prompt_logprob_token_ids prompt_logprob_start extra_args routed_experts_prompt_start trace_decode_token_ids
 """
 HONOURED_ARGUMENTS = {
+    "logprobs_mode": "processed_logprobs",
+    "enable_sleep_mode": True,
+    "weight_transfer_config": {"backend": "ipc"},
     "tokenizer": "other",
     "tokenizer_mode": "mistral",
     "tokenizer_revision": "v2",
@@ -67,7 +70,7 @@ IGNORED_ARGUMENTS = """
 REFUSED_ARGUMENTS = """
     cpu_offload_gb offload_group_size offload_num_in_group offload_prefetch_step
     offload_params enable_return_routed_experts return_sampling_mask hf_token
-    quantization_config logits_processors logprobs_mode
+    quantization_config logits_processors
 """
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 CHAT = [{"role": "user", "content": "the hat"}]

@@ -78,7 +78,7 @@ def test_each_other_flag_is_refused_by_name_unless_it_is_off(parse):
     for name, words in spelled(REFUSED):
         with pytest.raises(InputError, match=f"^{name} (7 )?is not supported: "):
             parse("org/m", words)
-    off = "--no-enable-sleep-mode --cpu-offload-gb 0 -n 1 --runner generate --logprobs-mode raw_logprobs"
+    off = "--no-enable-return-routed-experts --cpu-offload-gb 0 -n 1 --runner generate --lora-dtype auto"
     settings, printed = parse(off, """--allowed-methods '["*"]' --tool-parser-plugin '' --disable-elastic-ep""")
     assert settings == parse()[0] and len(printed.splitlines()) == 8
     with pytest.raises(InputError, match=r"(?s)--grpc is not.*--runner pooling is not"):

@@ -31,6 +31,7 @@ HONOURED = {
     "--limit-mm-per-prompt": "image=2", "--mm-processor-kwargs": """'{"a": 1}'""", "--mm-processor-cache-gb": "0",
     "--exclude-tools-when-tool-choice-none": "", "--enable-prompt-embeds": "", "--kv-cache-memory-bytes": "1G",
     "--reasoning-config": """'{"reasoning_end_str": "Enough.</think>"}'""",
+    "--logprobs-mode": "raw_logits", "--enable-sleep-mode": "", "--weight-transfer-config": "{}",
 }  # fmt: skip
 IGNORED = """
     --api-server-count,-asc= --chat-template-content-format= --enable-auto-tool-choice --log-config-file= --max-log-len=
@@ -72,13 +73,13 @@ REFUSED = """
     --headless --grpc --response-role= --tool-parser-plugin= --tool-server=
     --enable-server-load-tracking --tokens-only --fingerprint-mode= --fingerprint-value= --uds= --allow-credentials
     --allowed-methods= --allowed-headers= --middleware= --runner= --convert= --hf-config-path= --quantization-config=
-    --enable-return-routed-experts --logprobs-mode= --disable-sliding-window --pooler-config=
-    --enable-sleep-mode --override-attention-dtype= --logits-processors=* --io-processor-plugin=
+    --enable-return-routed-experts --disable-sliding-window --pooler-config=
+    --override-attention-dtype= --logits-processors=* --io-processor-plugin=
     --reasoning-parser-plugin= --nnodes,-n= --node-rank,-r= --device-ids= --prefill-context-parallel-size,-pcp=
     --data-parallel-rank,-dpn= --data-parallel-start-rank,-dpr= --data-parallel-size-local,-dpl=
     --data-parallel-hybrid-lb,-dph --data-parallel-external-lb,-dpe --data-parallel-multi-port-external-lb,-dpm
     --enable-elastic-ep --worker-cls= --worker-extension-cls= --calculate-kv-scales
     --kv-cache-dtype-skip-layers=* --kv-offloading-backend= --cpu-offload-gb= --offload-group-size= --mm-encoder-only
     --lora-dtype= --lora-target-modules=* --default-mm-loras= --enable-mixed-moe-lora-format --scheduler-cls=
-    --diffusion-config,-dc= --kv-transfer-config= --ec-transfer-config= --weight-transfer-config=
+    --diffusion-config,-dc= --kv-transfer-config= --ec-transfer-config=
 """
