@@ -191,6 +191,12 @@ def test_older_and_other_spellings_render_like_the_usual_ones():
     assert render("qwen3", ASKED, *older) == usual
 
 
+def test_a_result_may_be_an_object_or_nothing():
+    asked = [ASKED, calling("Oslo")]
+    assert render("tiny", *asked, said("tool", {"a": 1})) == render("tiny", *asked, said("tool", '{"a":1}'))
+    assert render("tiny", *asked, {"role": "tool"}) == render("tiny", *asked, said("tool", ""))
+
+
 def test_reasoning_in_an_answer_is_dropped_but_a_mention_of_its_marker_is_kept():
     answers = ("<think>Hm.</think>Rain.", "Close it with </think>.")
     inline, mention = (render("qwen3", ASKED, said("assistant", answer), ASKED) for answer in answers)

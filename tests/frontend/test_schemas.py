@@ -15,6 +15,7 @@ from everyflop.frontend import formats
 from everyflop.frontend.chat_format import ChatFormat, Conversation
 from everyflop.frontend.grammars.constraints import compile_grammar
 from everyflop.frontend.grammars.patterns import few_matches, translate
+from everyflop.frontend.grammars.schemas import MAX_CONSTRAINT_CHARACTERS, json_schema
 from everyflop.frontend.templates.call_text import written_calls
 from everyflop.frontend.tokenizer import Tokenizer
 from everyflop.frontend.tools import Tools, function_definition
@@ -65,6 +66,7 @@ def admits(marked):
         (TEXT | {"pattern": r"^\b[[&a]{,2}(?<!&){x}$"}, "[a{x}", ["b{x}"]),
         (NUMBER | {"minimum": -(2**63), "maximum": 2**63 - 1, "format": "int64"}, -5, [1.5]),
         (TEXT | {"nullable": True, "enum": None, "$schema": "urn:example"}, None, [1]),
+        ({"type": "STRING", "maxLength": 2.0}, "ab", ["abc", 1]),
         ({"type": "dict", "required": None, "properties": {"not": {"type": "float"}}}, {"not": 1.5}, [{"not": "a"}]),
         ({"type": "object", "patternProperties": {"^a": TEXT, "^ab": TEXT}}, {"ab": "c"}, [{"ab": 1}]),
         ({"type": "object", "patternProperties": {"^a": TEXT, "^b": NUMBER}}, {"b": 1}, [{"b": "c"}]),
@@ -88,6 +90,13 @@ def test_a_pattern_with_few_matches_is_listed_and_no_other():
     assert few_matches(r"^x\.(a|b[12])?$|^\d{1}$") == ["x.", "x.a", "x.b1", "x.b2", *"0123456789"]
     unlisted = ("^a", "a$", "^a|b$", "^a+$", "^[^a]$", "^.$", "^[a-z]{3}$", "^((a{200}){200}){200}$", r"\ba\b", "(")
     assert [few_matches(pattern) for pattern in unlisted] == [None] * len(unlisted)
+
+
+def test_listing_keys_makes_a_schema_only_so_much_larger():
+    schema = TEXT
+    for _ in range(20):
+        schema = {"patternProperties": {"^[a-p]{2}$": schema}}
+    assert len(json.dumps(json_schema(schema))) < 2 * MAX_CONSTRAINT_CHARACTERS
 
 
 def test_a_translated_pattern_matches_what_the_original_does(admits):

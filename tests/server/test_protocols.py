@@ -312,7 +312,7 @@ def test_errors_have_the_protocols_shape_and_name_the_field(server, path, fields
         (b"", 400, "not valid JSON"),
         (b"[]", 400, "Expected `object`"),
         (b'{"prompt": "\xff"}', 400, "UTF-8"),
-        (b'{"prompt": "\\ud800"}', 400, "not valid JSON"),
+        (b'{"prompt": "\\ud8"}', 400, "not valid JSON"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
         (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "nested more than 64"),
         (b'{"prompt": "a", "x": ' + b"[" * 63 + b"]" * 63 + b', "y": []}', 200, "choices"),

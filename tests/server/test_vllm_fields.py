@@ -2,7 +2,7 @@
 
 import json
 import re
-from itertools import count
+from itertools import count, product
 
 import pytest
 
@@ -322,3 +322,15 @@ def test_the_operators_switches(script_folder):
     assert (len(entries), len(entries[0]["top_logprobs"]), second["usage"]["completion_tokens"]) == (4, 30, 5)
     assert entries[0]["token"].startswith("token_id:")
     assert 0 < last["metrics"]["time_to_first_token_ms"] < last["metrics"]["time_to_first_content_token_ms"]
+
+
+def test_values_are_read_as_leniently_as_pydantic_reads_them():
+    body = decode_body(b'{"messages": [], "max_tokens": 10.0, "temperature": "0.5", "logprobs": 0}', Chat.body_type)
+    assert (body.max_tokens, body.temperature, body.logprobs) == (10, 0.5, False)
+
+
+def test_half_of_an_emoji_becomes_a_replacement_character_and_nothing_else_changes():
+    for pieces in product(["\ud83d", "\ude00", "\\", "ud83d", "a"], repeat=4):
+        data = json.dumps({"prompt": "".join(pieces)}).encode()
+        expected = json.loads(data)["prompt"].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        assert decode_body(data, Completions.body_type).prompt == expected

@@ -90,7 +90,9 @@ def variants(schema: Any, root: Schema) -> list[Schema]:
 def own_types(schema: Schema) -> frozenset[str]:
     """The JSON types that the schema's own keywords allow, with integers as numbers."""
     kind = schema.get("type")
-    named = {SPELLINGS.get(one, one) for one in (kind if isinstance(kind, list) else [kind]) if isinstance(one, str)}
+    named = {
+        SPELLINGS.get(one, one.lower()) for one in (kind if isinstance(kind, list) else [kind]) if isinstance(one, str)
+    }
     types = JSON_TYPES & {"number" if one == "integer" else one for one in named}
     if not types and (values := listed_values(schema)):
         types = frozenset(_TYPE_NAMES.get(each, "string") for each in set(map(type, values)))

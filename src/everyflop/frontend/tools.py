@@ -9,7 +9,7 @@ from everyflop.core.errors import RequestError
 from everyflop.frontend.argument_schemas import own_types
 
 MAX_TOOLS = 512
-_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 @dataclass(frozen=True)

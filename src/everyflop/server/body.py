@@ -15,6 +15,8 @@ Body = TypeVar("Body")
 
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _PLACE = re.compile(r"(?P<fault>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?", re.DOTALL)
+_HIGH, _LOW = rb"[89ab][0-9a-f]{2}", rb"[c-f][0-9a-f]{2}"
+_HALF_A_PAIR = re.compile(rb"\\u(?i:d(?:%b(?!\\ud%b)|%b(?<!\\ud%b.{6})))" % (_HIGH, _LOW, _LOW, _HIGH))
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 
 
@@ -23,11 +25,26 @@ def decode_body(data: bytes, body_type: type[Body]) -> Body:
         if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             data = decode_text(data).encode()
         _check_shape(data)
-        return msgspec.json.decode(data, type=body_type)
+        return _decode(data, body_type)
     except msgspec.ValidationError as error:
         raise _named(str(error)) from error
     except (msgspec.DecodeError, UnicodeDecodeError, AmbiguousEncodingError) as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from error
+
+
+def _decode(data: bytes, body_type: type[Body]) -> Body:
+    """Not strict: as pydantic does for vLLM, it takes 10.0 or "10" for a whole number, and 0 for false."""
+    try:
+        return msgspec.json.decode(data, type=body_type, strict=False)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        # JavaScript clients cut a text between the halves of an emoji, and then send it in every later turn.
+        # An escaped backslash is respelled first, so that it cannot be taken for the start of an escape.
+        mended, count = _HALF_A_PAIR.subn(rb"\\ufffd", data.replace(rb"\\", rb"\u005c"))
+        if not count:
+            raise
+        return msgspec.json.decode(mended, type=body_type, strict=False)
 
 
 def _check_shape(data: bytes) -> None:

@@ -25,10 +25,17 @@ _UNENFORCED = (
 )
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 # Generators write the limits of their language's numbers as bounds, and llguidance cannot spell those.
 _MAX_BOUND = 10**18
 _LITERAL_START = re.compile(r"\^([\w-]*)(?![*?{])")
-_MAX_DEPTH, _MAX_LISTED_KEYS = 100, 1_024
+_MAX_DEPTH = 100
+
+
+class _Room:
+    """How much a schema may still grow. Each key that is listed takes a copy of its pattern's schema."""
+
+    characters = MAX_CONSTRAINT_CHARACTERS
 
 
 def check_size(text: str) -> None:
@@ -54,7 +61,7 @@ def parse_object(given: Any, what: str) -> dict[str, Any]:
 
 def json_schema(schema: str | Schema | None) -> Schema:
     """None stands for any object."""
-    root = _enforceable(parse_object({"type": "object"} if schema is None else schema, "The JSON schema"))
+    root = _enforceable(parse_object({"type": "object"} if schema is None else schema, "The JSON schema"), _Room())
     return ({"enum": []} if root is False else root) | {"x-guidance": _OPTIONS}
 
 
@@ -78,11 +85,11 @@ def _note(what: str) -> None:
     log.warning("A schema has %s, which the output's mask cannot enforce. The rest of it is enforced.", what)
 
 
-def _enforceable(schema: Any, depth: int = 0) -> Any:
+def _enforceable(schema: Any, room: _Room, depth: int = 0) -> Any:
     if depth > _MAX_DEPTH:
         raise RequestError(f"The JSON schema is nested more than {_MAX_DEPTH} levels deep.", FIELD)
     if isinstance(schema, list):
-        return [_enforceable(one, depth + 1) for one in schema]
+        return [_enforceable(one, room, depth + 1) for one in schema]
     if not isinstance(schema, dict):
         return schema
     if schema.get("not") in ({}, True):
@@ -90,14 +97,14 @@ def _enforceable(schema: Any, depth: int = 0) -> Any:
     kept = {key: value for key, value in schema.items() if (value is not None or key == "const") and key != "$schema"}
     for keyword in schemas.BY_NAME:
         if listed := schemas.members(kept, keyword):
-            kept[keyword] = {name: _enforceable(one, depth + 1) for name, one in listed.items()}
-    kept |= {keyword: _enforceable(kept[keyword], depth + 1) for keyword in schemas.IN_PLACE if keyword in kept}
+            kept[keyword] = {name: _enforceable(one, room, depth + 1) for name, one in listed.items()}
+    kept |= {keyword: _enforceable(kept[keyword], room, depth + 1) for keyword in schemas.IN_PLACE if keyword in kept}
     _drop_unenforced(kept)
     _respell_types(kept)
     if isinstance(kept.get("pattern"), str):
         _translate_pattern(kept)
     if schemas.members(kept, "patternProperties"):
-        _list_literal_keys(kept)
+        _list_literal_keys(kept, room)
     if schemas.members(kept, "patternProperties"):
         _translate_key_patterns(kept)
     if kept.pop("nullable", None) is True:
@@ -128,8 +135,13 @@ def _respell_types(schema: Schema) -> None:
     kinds = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
     if "any" in kinds:
         del schema["type"]
-    elif all(isinstance(one, str) for one in kinds) and not schemas.SPELLINGS.keys().isdisjoint(kinds):
-        schema["type"] = [schemas.SPELLINGS.get(one, one) for one in map(str, kinds)]
+    elif all(isinstance(one, str) for one in kinds):
+        # Tools that were written for Gemini have their types in capitals.
+        spelled = [schemas.SPELLINGS.get(one, one.lower()) for one in map(str, kinds)]
+        schema["type"] = schema["type"] if spelled == kinds else spelled
+    for keyword in _COUNTS:
+        if isinstance(count := schema.get(keyword), float) and count.is_integer():
+            schema[keyword] = int(count)
 
 
 def _translate_pattern(schema: Schema) -> None:
@@ -142,11 +154,14 @@ def _translate_pattern(schema: Schema) -> None:
         schema["allOf"] = [*others, *({"pattern": one} for one in patterns[1:])]
 
 
-def _list_literal_keys(schema: Schema) -> None:
+def _list_literal_keys(schema: Schema, room: _Room) -> None:
     """llguidance allows a comma wherever a pattern remains, even after every key that it matches has been written."""
     patterns, listed = dict(schema["patternProperties"]), dict(schemas.members(schema, "properties"))
     for pattern in list(patterns):
-        if len(listed) < _MAX_LISTED_KEYS and (names := few_matches(pattern)):
+        if room.characters > 0 and (names := few_matches(pattern)):
+            room.characters -= len(names) * (len(json.dumps(patterns[pattern])) + len(pattern))
+            if room.characters < 0:
+                break
             value = patterns.pop(pattern)
             for name in names:
                 listed[name] = {"allOf": [listed[name], value]} if name in listed else value

@@ -47,7 +47,7 @@ def _plain_message(message: Any, field: str) -> Message:
     for name in ("audio", "images"):
         if plain.get(name):
             refuse_media(name, f"{field}.{name}")
-    if "content" not in message and plain["role"] != "assistant":
+    if "content" not in message and plain["role"] not in ("assistant", "tool"):
         raise RequestError(f"{field} has no content.", f"{field}.content")
     if plain["role"] == "assistant":
         _read_assistant_fields(plain, field)
@@ -55,6 +55,8 @@ def _plain_message(message: Any, field: str) -> Message:
         plain.pop("tool_calls", None)
     if plain["role"] == "function":
         plain["role"] = "tool"
+    if plain["role"] == "tool" and isinstance(plain.get("content"), Mapping | int | float):
+        plain["content"] = msgspec.json.encode(plain["content"], enc_hook=str).decode()
     if plain["role"] == "user" and (extras := _part_fields(plain.get("content"))):
         plain[PART_FIELDS] = extras
     plain["content"] = content_text(plain.get("content", ""), f"{field}.content")
