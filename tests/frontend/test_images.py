@@ -19,7 +19,7 @@ from everyflop.core.errors import ContextLengthError, RequestError
 from everyflop.core.sampling import SamplingParams
 from everyflop.frontend.beam_search import BeamSearch
 from everyflop.frontend.chat_format import Conversation
-from everyflop.frontend.images import fetch, reader
+from everyflop.frontend.images import fetch, files, reader
 from everyflop.frontend.prompts import PromptOptions
 from tests.pictures import data_url, file_of, image_part, noise, save_image_tokenizer, seeing_frontend
 
@@ -57,12 +57,21 @@ def png_header(width, height):
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
-@pytest.mark.parametrize(("orientation", "quarter_turns"), [(1, 0), (3, 2), (6, -1), (8, 1)])
-def test_a_photograph_is_turned_upright(frontend, kind, orientation, quarter_turns):
+def test_a_photograph_is_turned_upright_as_in_transformers(frontend, kind):
+    from transformers.image_utils import load_image
+
     exif = Image.Exif()
-    exif[0x0112] = orientation
-    saved = file_of(PICTURE, kind, exif=exif, lossless=True, quality=100, subsampling=0)
-    assert abs(seen(frontend, saved) - np.rot90(np.asarray(PICTURE), quarter_turns)).max() <= 5 * (kind == "JPEG")
+    for exif[0x0112] in range(10):
+        url = data_url(file_of(PICTURE, kind, exif=exif))
+        assert (seen(frontend, url) == load_image(url)).all(), exif
+
+
+def test_transparency_is_composited_as_in_transformers(frontend):
+    from transformers.image_transforms import convert_to_rgb
+
+    picture = noise(512, 608).convert("RGBA")
+    picture.putalpha(noise(512, 608, seed=1).getchannel(0))
+    assert (seen(frontend, picture) == convert_to_rgb(picture, return_numpy=True)).all()
 
 
 def test_every_kind_of_colour_becomes_the_rgb_that_a_viewer_shows(frontend):
@@ -85,7 +94,8 @@ def test_every_kind_of_colour_becomes_the_rgb_that_a_viewer_shows(frontend):
         assert abs(seen(frontend, saved) - colour).max() <= 1, saved[:40]
 
 
-def test_every_spelling_of_one_image_gives_one_digest(frontend, tmp_path):
+def test_every_spelling_of_one_image_gives_one_digest(frontend, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_PIECE", 61)
     saved, url = file_of(PICTURE), data_url(PICTURE)
     (path := tmp_path / "a.png").write_bytes(saved)
     urls = [

@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from everyflop.core.errors import InputError
 
@@ -12,6 +12,17 @@ MAX_PIXELS = 8192 * 8192
 MAX_SIDE = 65_535
 # Pillow's other readers are less tried on hostile files, and one of them starts a program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_STRIP_PIXELS = 1 << 17
+# By EXIF's orientation. Pillow's exif_transpose also rewrites the other tags, and fails on some cameras' odd ones.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def open_image(given: Any) -> Image.Image:
@@ -37,16 +48,25 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     """Transparency shows white, and an animation its first frame. A caller's image is not changed."""
     try:
         image.load()
-        if image.getexif():
-            image = ImageOps.exif_transpose(image)
+        if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            image = image.transpose(turn)
         if image.mode.startswith("I;16"):
             # Pillow would clip these values, and so turn nearly all of the picture white.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return _on_white(image)
         return image if image.mode == "RGB" else image.convert("RGB")
     except Exception as error:
         raise InputError(f"it is damaged or cut off ({error!s:.100})") from error
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """In strips, since compositing holds the GIL."""
+    flat, rows = Image.new("RGB", image.size), max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height))).convert("RGBA")
+        flat.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip).convert("RGB"), (0, top))
+    return flat
 
 
 def _own_image(given: Any) -> Image.Image:

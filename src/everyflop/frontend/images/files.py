@@ -9,7 +9,9 @@ from everyflop.core.errors import InputError
 from everyflop.frontend.config import FrontendConfig
 from everyflop.frontend.images.fetch import MAX_FILE_BYTES, fetch
 
-_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_STANDARD = bytes.maketrans(b"-_", b"+/")
+# Decoding holds the GIL, and the event loop gets its turn between two pieces.
+_PIECE = 1 << 18
 
 
 def read_url(url: str, config: FrontendConfig, timeout_s: float) -> bytes:
@@ -34,12 +36,19 @@ def read_file(path: Path) -> bytes:
 
 def _decoded(url: str) -> bytes:
     """The stated media type is not trusted, since clients often get it wrong."""
-    header, _, payload = url.encode(errors="replace").partition(b",")
-    data = unquote_to_bytes(payload) if b"%" in payload else payload
-    if not header.lower().endswith(b";base64"):
-        return data
+    start = url.find(",", 0, _PIECE) + 1
+    if not url[:start].lower().endswith(";base64,"):
+        raise InputError("a data URL must have the form data:image/png;base64,...")
+    pieces, rest = [], b""
     try:
-        return binascii.a2b_base64(data.translate(_FROM_URL_SAFE) + b"==")
+        while start < len(url):
+            # An escape such as %2B stays in one piece.
+            end = escape if (escape := url.find("%", start + _PIECE - 2, start + _PIECE)) > 0 else start + _PIECE
+            digits = rest + unquote_to_bytes(url[start:end].encode(errors="replace")).translate(_STANDARD, b" \t\r\n=")
+            whole = len(digits) // 4 * 4
+            pieces.append(binascii.a2b_base64(digits[:whole], strict_mode=True))
+            start, rest = end, digits[whole:]
+        return b"".join([*pieces, binascii.a2b_base64(rest + b"==")])
     except binascii.Error as error:
         raise InputError("its data is not valid base64") from error
 
