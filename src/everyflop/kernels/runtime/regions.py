@@ -3,7 +3,9 @@
 import ctypes
 import mmap
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from everyflop.core.errors import EveryflopError
 from everyflop.kernels.runtime.driver import call_driver, cuda_driver, use_context
+
+_unfreed: list[tuple[int, Callable[[], object]]] = []
 
 
 class Region:
@@ -54,7 +58,7 @@ def host_bytes(nbytes: int, device: torch.device) -> Tensor:
     use_context(device.index)
     address = int(call_driver("cuMemHostAlloc", nbytes, 0))
     memory = (ctypes.c_ubyte * nbytes).from_address(address)
-    weakref.finalize(memory, _free_host, address, device.index).atexit = False
+    _free_with(memory, device.index, partial(call_driver, "cuMemFreeHost", address))
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
@@ -79,7 +83,7 @@ class _DeviceRange(DeviceBytes):
         recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
         self._size = nbytes + -nbytes % int(call_driver("cuMemGetAllocationGranularity", self._kind, recommended))
         self._address = int(call_driver("cuMemAddressReserve", self._size, 0, 0, 0))
-        weakref.finalize(self, _free_range, self._address, self._size, device).atexit = False
+        _free_with(self, device, partial(_free_range, self._address, self._size))
         super().__init__(self._address, nbytes)
         self.map()
 
@@ -101,16 +105,22 @@ class _DeviceRange(DeviceBytes):
         call_driver("cuMemUnmap", self._address, self._size)
 
 
-def _free_range(address: int, size: int, device: int) -> None:
-    with torch.cuda.device(device):
-        torch.cuda.synchronize()
-        # It may be asleep.
-        with suppress(EveryflopError):
-            call_driver("cuMemUnmap", address, size)
-        call_driver("cuMemAddressFree", address, size)
+def _free_range(address: int, size: int) -> None:
+    # It may be asleep.
+    with suppress(EveryflopError):
+        call_driver("cuMemUnmap", address, size)
+    call_driver("cuMemAddressFree", address, size)
 
 
-def _free_host(address: int, device: int) -> None:
-    with torch.cuda.device(device):
-        torch.cuda.synchronize()
-        call_driver("cuMemFreeHost", address)
+def _free_with(owner: object, device: int, free: Callable[[], object]) -> None:
+    weakref.finalize(owner, _free_when_idle, device, free).atexit = False
+
+
+def _free_when_idle(device: int, free: Callable[[], object]) -> None:
+    """Garbage can be collected in the middle of a graph's capture, which a wait would ruin. Then it goes later."""
+    _unfreed.append((device, free))
+    while _unfreed and not torch.cuda.is_current_stream_capturing():
+        device, free = _unfreed.pop()
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()
+            free()
