@@ -12,7 +12,7 @@ from everyflop.models.loading.checkpoint import SafetensorsCheckpoint
 WORKING = ("auto", "hf", "dummy", "fastsafetensors", "instanttensor", "mistral", "runai_streamer", "safetensors")
 REFUSED = (
     *("ipc_cache", "model_share", "modelexpress", "npcache", "pt", "runai_streamer_sharded", "sharded_state"),
-    *("tensorizer", "gguf", "bitsandbytes"),
+    *("tensorizer", "bitsandbytes"),
 )
 
 

@@ -29,7 +29,9 @@ def _offloading(text: str) -> Any:
 
 @app.command()
 def plan(
-    model: Annotated[str, Argument(help="A config.json, its folder, or a Hub id. No weights are fetched.")],
+    model: Annotated[
+        str, Argument(help="A config.json, its folder, a GGUF model, or a Hub id. No weights are fetched.")
+    ],
     gpu: Annotated[str, Option(help=f"One of {', '.join(DATASHEETS)}.")],
     tp: Annotated[int, Option("--tp", "--tensor-parallel-size", help="How many GPUs.", min=1, max=1024)] = 1,
     quantization: Annotated[

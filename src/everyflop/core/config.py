@@ -34,7 +34,7 @@ _REFUSED_LOAD_FORMATS = {
     **dict.fromkeys(
         ("ipc_cache", "model_share", "modelexpress"), "it takes the weights from another of vLLM's processes"
     ),
-    **dict.fromkeys(("tensorizer", "gguf", "bitsandbytes"), "its files cannot be read here"),
+    **dict.fromkeys(("tensorizer", "bitsandbytes"), "its files cannot be read here"),
 }
 
 _CHOICES = {
@@ -42,7 +42,7 @@ _CHOICES = {
     "task": ("auto", "generate", "embed", "embedding", "classify", "score"),
     "convert": ("auto", "none", "embed", "classify"),
     "dtype": tuple(DTYPE_NAMES),
-    "load_format": ("auto", "mistral", "dummy", *_SAFETENSORS_FORMATS),
+    "load_format": ("auto", "mistral", "gguf", "dummy", *_SAFETENSORS_FORMATS),
     "config_format": ("auto", "hf", "mistral"),
     "tokenizer_mode": ("auto", "hf", "slow", "mistral"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),

@@ -92,6 +92,8 @@ class Startup:
 
     def run(self) -> Started:
         config, device, spec = self.config, self.device, self.spec
+        if self.samples and self.quantization and (line := self.quantization.expansion(self.dtype.itemsize)):
+            log.warning(line)
         check_weights_fit(self.weight_bytes(), config, device)
         choice = choose_drafter(config, spec, model_folder(config, weights=False)) if self.samples else None
         folder = model_folder(config)
@@ -157,7 +159,7 @@ class Startup:
 
     def whole_ends(self, decoder: Decoder, checkpoint: Checkpoint) -> Decoder:
         """The model with all of its embedding and head, which a drafter shares."""
-        return decoder
+        return decoder.with_whole_embedding()
 
     def capacity(self, loaded_bytes: int, drafter: DrafterChoice | None) -> Capacity:
         needs = drafter.needs if drafter else None
@@ -204,6 +206,6 @@ def _held_bytes(device: torch.device) -> int:
 
 
 def _end_tokens(spec: ModelSpec, folder: Path, tokenizer_mode: str) -> tuple[int, ...]:
-    """Many chat models name their end-of-turn token only in the tokenizer's files."""
-    own = read_tokenizer(folder, tokenizer_mode).end_token_ids if has_tokenizer(folder) else ()
+    """Many chat models name their end-of-turn token only in the tokenizer's files. A GGUF file's spec has them."""
+    own = read_tokenizer(folder, tokenizer_mode).end_token_ids if folder.is_dir() and has_tokenizer(folder) else ()
     return tuple(sorted({*spec.eos_token_ids, *(token for token in own if token < spec.vocab_size)}))

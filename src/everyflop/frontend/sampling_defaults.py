@@ -6,6 +6,8 @@ from typing import Any
 from everyflop.core.errors import InputError, RequestError
 from everyflop.core.sampling import SamplingParams
 from everyflop.frontend.config import FrontendConfig
+from everyflop.models.gguf.config import gguf_sampling_defaults
+from everyflop.models.gguf.file import is_gguf, open_gguf
 from everyflop.support.files import read_json
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -18,6 +20,8 @@ def read_sampling_defaults(config: FrontendConfig, model_folder: Path) -> dict[s
     named = config.generation_config not in ("auto", "vllm")
     path = (Path(config.generation_config) if named else model_folder) / "generation_config.json"
     stored = read_json(path) if named or (config.generation_config == "auto" and path.is_file()) else {}
+    if config.generation_config == "auto" and is_gguf(model_folder):
+        path, stored = model_folder, gguf_sampling_defaults(open_gguf(model_folder))
     if not isinstance(stored, dict):
         raise InputError(f"{path} must hold a JSON object.")
     if unknown := config.override_generation_config.keys() - _FIELDS.keys():

@@ -5,25 +5,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from everyflop.kernels.elementwise.embedding import embed
 from everyflop.kernels.elementwise.norm import Norm, add_norm
 from everyflop.layers.batch import Batch
 from everyflop.layers.linear import Linear
+from everyflop.layers.weights import GgufWeight, look_up
 
 
 @dataclass(frozen=True)
 class LayerInputs:
     """A row of `table` holds a token's inputs to all layers. A projection of its main embedding is mixed in."""
 
-    table: Tensor
+    table: Tensor | GgufWeight
     table_scale: float
     projection: Linear
     norm: Norm
 
     def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
         """[tokens, layers, width]."""
-        width, inputs = len(self.norm.weight), embedded.new_empty(len(embedded), self.table.shape[1])
-        embed(batch.token_ids, self.table, inputs, self.table_scale)
+        width, inputs = len(self.norm.weight), embedded.new_empty(len(embedded), self.projection.weight.rows)
+        look_up(batch.token_ids, self.table, inputs, self.table_scale)
         projected = self.projection(embedded, adapter_tiles=batch.adapter_tiles)
         add_norm(inputs.view(-1, width), projected.view(-1, width), self.norm, 2**-0.5)
         return inputs.view(len(inputs), -1, width)

@@ -6,11 +6,12 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from everyflop.kernels.elementwise.embedding import embed
 from everyflop.kernels.elementwise.norm import Norm, rms_norm
 from everyflop.kernels.gemm import repeatable
 from everyflop.kernels.gemm.epilogue import Epilogue
 from everyflop.kernels.gemm.gguf_layout import Layout
-from everyflop.kernels.gemm.gguf_linear import gguf_linear
+from everyflop.kernels.gemm.gguf_linear import gguf_embed, gguf_linear
 from everyflop.kernels.gemm.hopper_gemm import block_forms
 from everyflop.kernels.gemm.linear import dense_linear, packed_linear, scaled_linear, write_reference
 from everyflop.kernels.gemm.packing import Packed, pack
@@ -138,6 +139,12 @@ class GgufWeight:
         if self.column_order is not None:
             x, norm = (rms_norm(x, norm) if norm else x).index_select(1, self.column_order), None
         gguf_linear(x, self.packed, self.layout, norm, epilogue, self.repeatable)
+
+
+def look_up(tokens: Tensor, table: Tensor | GgufWeight, out: Tensor, scale: float = 1.0) -> None:
+    if isinstance(table, GgufWeight):
+        return gguf_embed(tokens, table.packed, table.layout, out, scale)
+    embed(tokens, table, out, scale)
 
 
 @dataclass(frozen=True)

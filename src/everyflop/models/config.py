@@ -7,6 +7,9 @@ from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError
 from everyflop.models.families import FAMILIES, MULTIMODAL
 from everyflop.models.fields import Fields
+from everyflop.models.gguf.config import gguf_config
+from everyflop.models.gguf.file import is_gguf, open_gguf
+from everyflop.models.gguf.types import gguf_types
 from everyflop.models.mistral_params import config_from_params
 from everyflop.models.names import OTHER_MODALITIES
 from everyflop.models.overrides import overridden
@@ -28,6 +31,8 @@ def read_fields(path: Path) -> Fields:
 
 def read_config(folder: Path, config_format: str = "auto") -> Fields:
     """In the form of config.json, which "auto" takes wherever there is one."""
+    if is_gguf(folder):
+        return gguf_config(open_gguf(folder))
     path, params = folder / CONFIG_FILES["hf"], folder / CONFIG_FILES["mistral"]
     if config_format != "auto" and not (folder / CONFIG_FILES[config_format]).is_file():
         raise ModelError(f"config_format is {config_format}, and {folder} has no {CONFIG_FILES[config_format]}.")
@@ -48,7 +53,8 @@ def read_spec(folder: Path, settings: EngineConfig | None = None) -> ModelSpec:
     sources = [config, config.nested("text_config"), *([read_fields(generation)] if generation.exists() else [])]
     end_tokens = {token for source in sources for token in _end_tokens(source)}
     spec = spec_from_config(config)
-    spec = replace(spec, quantization=spec.quantization or _quantization_beside_config(folder))
+    stored_as = gguf_types(open_gguf(folder), spec) if is_gguf(folder) else spec.quantization
+    spec = replace(spec, quantization=stored_as or _quantization_beside_config(folder))
     return replace(spec, eos_token_ids=tuple(sorted(token for token in end_tokens if 0 <= token < spec.vocab_size)))
 
 

@@ -1,20 +1,20 @@
 """The one decoder that every family runs on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from everyflop.kernels.elementwise.copy_rows import copy_rows
-from everyflop.kernels.elementwise.embedding import embed
 from everyflop.kernels.elementwise.norm import Norm
 from everyflop.layers.batch import Batch
 from everyflop.layers.layer import Layer
 from everyflop.layers.layer_inputs import LayerInputs
 from everyflop.layers.linear import Linear
 from everyflop.layers.parts import find_parts
+from everyflop.layers.weights import GgufWeight, look_up
 from everyflop.models.cost import ModelCost
 from everyflop.models.quantized.formats import Quantization
 from everyflop.models.spec import ModelSpec
@@ -32,6 +32,8 @@ class Decoder:
     head: Linear
     embedding_scale: float = 1.0
     layer_inputs: LayerInputs | None = None
+    # Where the embedding stays quantised. `embedding` then has no rows, and gives only the type and the device.
+    packed_embedding: GgufWeight | None = None
 
     @property
     def has_head(self) -> bool:
@@ -58,7 +60,17 @@ class Decoder:
             copy_rows(out, residual)
 
     def embed(self, batch: Batch, residual: Tensor) -> None:
-        embed(batch.token_ids, self.embedding, residual, self.embedding_scale)
+        look_up(batch.token_ids, self.packed_embedding or self.embedding, residual, self.embedding_scale)
+
+    def with_whole_embedding(self) -> "Decoder":
+        """For a draft head, which reads `embedding` itself."""
+        if self.packed_embedding is None:
+            return self
+        table = self.embedding.new_empty(self.spec.vocab_size, self.spec.hidden_size)
+        tokens = torch.arange(len(table), dtype=torch.int32, device=table.device)
+        for some, rows in zip(tokens.split(1024), table.split(1024), strict=True):
+            look_up(some, self.packed_embedding, rows)
+        return replace(self, embedding=table, packed_embedding=None)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = self.head(hidden, self.final_norm, torch.float32), self.spec.logit_cap

@@ -18,6 +18,7 @@ def kernel_uses(config: EngineConfig, spec: ModelSpec, quantization: Quantizatio
         "experts": any(layer.experts for layer in spec.layers),
         "recurrent": any(layer.mixer.recurrent for layer in spec.layers),
         "latent": any(isinstance(layer.mixer, LatentSpec) for layer in spec.layers),
+        "gguf": any(format_.block_type for format_ in formats),
         "adapters": config.enable_lora,
     }
     return uses | {word for word, is_used in others.items() if is_used}

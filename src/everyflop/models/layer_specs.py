@@ -10,7 +10,7 @@ Shapes = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class RopeSpec:
-    """`kind` is default, linear, llama3, yarn, longrope or proportional. `amplitude` scales cosines and sines."""
+    """`kind` is default, linear, llama3, divided, yarn, longrope or proportional. `amplitude` scales the table."""
 
     kind: str
     theta: float

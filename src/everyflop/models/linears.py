@@ -95,6 +95,13 @@ def layer_input_projection(spec: ModelSpec) -> LinearSpec:
     return _linear("model", {"per_layer_model_projection": len(spec.layers) * spec.layer_input_size}, spec.hidden_size)
 
 
+def vocabulary_matrices(spec: ModelSpec) -> list[LinearSpec]:
+    """The head, and each embedding that is not the head too."""
+    widths = {"lm_head": spec.hidden_size, "model.embed_tokens": 0 if spec.tied_head else spec.hidden_size}
+    widths["model.embed_tokens_per_layer"] = layer_input_projection(spec).rows
+    return [LinearSpec(((module, spec.vocab_size),), width) for module, width in widths.items() if width]
+
+
 def mixer_linears(spec: MixerSpec, hidden: int, layer: str, fused: bool = False) -> tuple[LinearSpec, ...]:
     if isinstance(spec, AttentionSpec):
         return attention_linears(spec, hidden, layer, fused)

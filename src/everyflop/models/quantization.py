@@ -1,9 +1,10 @@
 """What the `quantization` setting asks of a model, and what its weights will then take. No torch."""
 
 from dataclasses import replace
+from functools import partial
 
 from everyflop.core.errors import InputError
-from everyflop.models.linears import LinearSpec, model_linears, model_routed_linears
+from everyflop.models.linears import LinearSpec, model_linears, model_routed_linears, vocabulary_matrices
 from everyflop.models.parameters import count_parameters
 from everyflop.models.quantized.formats import SCHEMES, Quantization, scheme_format
 from everyflop.models.spec import ModelSpec
@@ -17,6 +18,7 @@ METHOD_NAMES = {
     "awq": ("awq", "awq_marlin"),
     "mxfp4": ("mxfp4",),
     "mxfp8": ("mxfp8",),
+    "gguf": ("gguf",),
 }
 
 
@@ -51,7 +53,10 @@ def scheme_quantization(scheme: str, spec: ModelSpec) -> Quantization:
 
 
 def weight_bytes(spec: ModelSpec, quantization: Quantization | None, element_bytes: int) -> int:
-    return count_parameters(spec).total * element_bytes - sum(_savings(spec, quantization, element_bytes))
+    # Only GGUF says how these are stored before they are read.
+    ends = vocabulary_matrices(spec) if quantization and quantization.method == "gguf" else []
+    saved = sum(_saved(linear_spec, quantization, element_bytes) for linear_spec in ends)
+    return count_parameters(spec).total * element_bytes - saved - sum(_savings(spec, quantization, element_bytes))
 
 
 def movable_bytes(spec: ModelSpec, quantization: Quantization | None, element_bytes: int) -> int:
@@ -62,13 +67,14 @@ def movable_bytes(spec: ModelSpec, quantization: Quantization | None, element_by
 
 def _savings(spec: ModelSpec, quantization: Quantization | None, element_bytes: int) -> tuple[int, int]:
     """Outside the routed experts, and in them."""
-
-    def saved(linear_spec: LinearSpec) -> int:
-        return sum(
-            rows * linear_spec.columns * element_bytes - format_.loaded_bytes(rows, linear_spec.columns)
-            for module, rows in linear_spec.parts
-            if quantization and (format_ := quantization.format_of(module))
-        )
-
+    saved = partial(_saved, quantization=quantization, element_bytes=element_bytes)
     routed = sum(experts.count * saved(linear_spec) for experts, linear_spec in model_routed_linears(spec))
     return sum(map(saved, model_linears(spec))), routed
+
+
+def _saved(linear_spec: LinearSpec, quantization: Quantization | None, element_bytes: int) -> int:
+    return sum(
+        rows * linear_spec.columns * element_bytes - format_.loaded_bytes(rows, linear_spec.columns)
+        for module, rows in linear_spec.parts
+        if quantization and quantization.is_kept_in(element_bytes) and (format_ := quantization.format_of(module))
+    )

@@ -15,6 +15,8 @@ _KEYS = {
     "default": {"factor"},
     "linear": {"factor"},
     "proportional": {"factor"},
+    # GGUF holds Llama 3's scaling as what each frequency is divided by.
+    "divided": {"divisors"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {
         "factor",
@@ -63,6 +65,8 @@ def read_rope(config: Fields, head_dim: int) -> RopeSpec:
     if kind == "llama3":
         slow, fast = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         return replace(spec, factor=rope.number("factor"), slow_turns=slow, fast_turns=fast)
+    if kind == "divided":
+        return replace(spec, long_factors=_factors(spec, rope, "divisors"))
     if kind == "yarn":
         return _yarn(spec, rope, rope.number("factor", longest / original))
     if kind == "longrope":
@@ -88,14 +92,15 @@ def _yarn(spec: RopeSpec, rope: Fields, factor: float) -> RopeSpec:
     )
 
 
-def _longrope(spec: RopeSpec, rope: Fields, factor: float) -> RopeSpec:
-    def factors(name: str) -> tuple[float, ...]:
-        return tuple(Fields({name: value}, rope.prefix).number(name) for value in rope.items(name, spec.dims // 2))
+def _factors(spec: RopeSpec, rope: Fields, name: str) -> tuple[float, ...]:
+    return tuple(Fields({name: value}, rope.prefix).number(name) for value in rope.items(name, spec.dims // 2))
 
+
+def _longrope(spec: RopeSpec, rope: Fields, factor: float) -> RopeSpec:
     amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(spec.original_length, 2)))
     return replace(
         spec,
         amplitude=rope.number("attention_factor", amplitude),
-        short_factors=factors("short_factor"),
-        long_factors=factors("long_factor"),
+        short_factors=_factors(spec, rope, "short_factor"),
+        long_factors=_factors(spec, rope, "long_factor"),
     )

@@ -14,6 +14,8 @@ def rotation_table(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
     if rope.kind == "longrope":
         runs = [(1 / (torch.tensor(rope.short_factors) * periods), rope.original_length)]
         runs.append((1 / (torch.tensor(rope.long_factors) * periods), length))
+    elif rope.kind == "divided":
+        runs = [(1 / (torch.tensor(rope.long_factors) * periods), length)]
     else:
         kept = _unstretched_share(rope, periods)
         turning = torch.arange(len(periods)) < len(periods) - rope.still_pairs

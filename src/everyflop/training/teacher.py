@@ -33,7 +33,7 @@ class Teacher:
 
     def __init__(self, engine: Engine, taps: tuple[int, ...], draft_tokens: Tensor) -> None:
         self._engine, self._model, self._ids = engine, engine.runner.model, count()
-        self.device, self.decoder = self._model.device, self._model.decoder
+        self.device, self.decoder = self._model.device, self._model.decoder.with_whole_embedding()
         self._draft_tokens = draft_tokens.to(self.device)
         self._model.tap(taps)
 

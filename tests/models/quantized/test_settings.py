@@ -126,7 +126,7 @@ def test_the_setting_may_confirm_a_checkpoints_method_and_not_contradict_it():
         ("fp8", gptq, "already quantised by gptq"),
         ("awq", plain, "names no quantisation"),
         ("w4a16", plain, "everyflop quantize --scheme w4a16"),
-        ("gguf", plain, "must be one of fp8"),
+        ("bitsandbytes", plain, "must be one of fp8"),
     ]:
         with pytest.raises(InputError, match=message):
             choose_quantization(name, spec, dummy=False)

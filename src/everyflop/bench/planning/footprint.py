@@ -7,16 +7,19 @@ from functools import cached_property
 from math import prod
 from pathlib import Path
 
-from everyflop.bench.planning.precision import Precision, choose_precision, kv_element_bytes
+from everyflop.bench.planning.precision import Precision, choose_precision, gguf_precision, kv_element_bytes
 from everyflop.bench.planning.sizes import read_sizes
 from everyflop.hardware.datasheets import Datasheet
 from everyflop.hardware.roofline import Ceilings, Work
 from everyflop.models.config import read_fields
 from everyflop.models.cost import ModelCost
 from everyflop.models.fields import Fields
+from everyflop.models.gguf.config import gguf_config
+from everyflop.models.gguf.file import is_gguf
+from everyflop.models.gguf.types import gguf_types
 from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, MixerSpec
-from everyflop.models.linears import LinearSpec, model_linears, model_routed_linears
-from everyflop.models.loading.hub import resolve_model
+from everyflop.models.linears import LinearSpec, model_linears, model_routed_linears, vocabulary_matrices
+from everyflop.models.loading.hub import gguf_for_sizes, resolve_model
 from everyflop.models.spec import ModelSpec
 
 # Of whatever is not quantised, and of a recurrent matrix.
@@ -94,7 +97,9 @@ class Footprint:
 
     @property
     def weight_bytes(self) -> int:
-        return self._cost.weight_bytes + self._cost.routed_bytes + WIDE_BYTES * self._cost.parameters.tables
+        _, *tables = vocabulary_matrices(self.spec)
+        table_bits = sum(table.rows * table.columns * self.precision.table_bits(table.name) for table in tables)
+        return self._cost.weight_bytes + self._cost.routed_bytes + round(table_bits / 8)
 
     @property
     def movable_bytes(self) -> int:
@@ -142,10 +147,17 @@ class Footprint:
 
 
 def read_footprint(model: str, quantization: str | None = None, kv_cache_dtype: str | None = None) -> Footprint:
-    """`model` is a config file, a folder or a Hub id."""
+    """`model` is a config file, a folder, a GGUF model or a Hub id."""
+    if file := gguf_for_sizes(model):
+        spec = read_sizes(gguf_config(file))
+        own = gguf_precision(spec, gguf_types(file, spec))
+        precision = own if quantization in (None, "auto", "gguf") else choose_precision(quantization, Fields({}))
+        return Footprint(spec, precision, kv_element_bytes(kv_cache_dtype, Fields({})))
     path = Path(model).expanduser()
     if not path.is_file():
-        path = resolve_model(model, weights=False) / "config.json"
+        if is_gguf(folder := resolve_model(model, weights=False)):
+            return read_footprint(str(folder), quantization, kv_cache_dtype)
+        path = folder / "config.json"
     config = read_fields(path)
     settings = _quantisation_settings(path, config)
     precision, kv_bytes = choose_precision(quantization, settings), kv_element_bytes(kv_cache_dtype, settings)

@@ -1,13 +1,15 @@
 """What a number format costs: bits a weight, and which tensor cores multiply it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from everyflop.core.errors import InputError
 from everyflop.hardware.datasheets import Datasheet
 from everyflop.models.fields import Fields
+from everyflop.models.gguf.types import gguf_matrices
 from everyflop.models.quantized.config import read_patterns
-from everyflop.models.quantized.formats import matches
+from everyflop.models.quantized.formats import Quantization, matches
+from everyflop.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Precision:
         """Only a checkpoint that names the head has quantised it."""
         return self.bits_of("lm_head") if any("lm_head" in pattern for pattern, _ in self.targets) else 16
 
+    def table_bits(self, module: str) -> float:
+        return 16
+
     def tflops(self, gpu: Datasheet) -> float:
         """A card without the format multiplies in 16 bits. Of several formats, the fastest bounds them all."""
         if self.targets:
@@ -42,6 +47,33 @@ class Precision:
         if self.name == "int8" and self.gemm_bits == 8:
             return 2 * gpu.bf16_tflops if gpu.fp8_tflops is None else gpu.fp8_tflops
         return {8: gpu.fp8_tflops, 4: gpu.fp4_tflops}.get(self.gemm_bits) or gpu.bf16_tflops
+
+
+@dataclass(frozen=True)
+class GgufPrecision(Precision):
+    """`modules` has the bits of each matrix that stays quantised. Of experts it has a layer's first."""
+
+    modules: dict[str, float] = field(default_factory=dict, compare=False)
+
+    def bits_of(self, module: str) -> float:
+        return self.modules.get(module, 16)
+
+    @property
+    def head_bits(self) -> float:
+        return self.bits_of("lm_head")
+
+    def table_bits(self, module: str) -> float:
+        return self.bits_of(module)
+
+
+def gguf_precision(spec: ModelSpec, types: Quantization) -> Precision:
+    modules = {
+        module: 8 * format_.loaded_bytes(rows, linear_spec.columns) / (rows * linear_spec.columns)
+        for _, linear_spec in gguf_matrices(spec)
+        for module, rows in linear_spec.parts
+        if (format_ := types.format_of(module))
+    }
+    return GgufPrecision(types.schemes, min(modules.values()), modules=modules) if modules else _BF16
 
 
 _W4A16 = Precision("w4a16", 4 + 16 / 128)

@@ -66,10 +66,11 @@ class GgufTile(NamedTuple):
 
 
 class Routed(NamedTuple):
-    """What a GEMM of experts has besides: `Groups`' two tensors, an `addend`, and the clamped gate's numbers."""
+    """What a GEMM of experts has besides: `Groups`' tensors, an `addend`, and the clamped gate's numbers."""
 
     counts: Tensor
     pairs: Tensor
+    places: Tensor | None
     addend: Tensor | None = None
     limit: float | None = None
     steepness: float = 1.0
@@ -78,7 +79,7 @@ class Routed(NamedTuple):
 class _Operands(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("x", "matrix", "norm_weights", "bias", "addend", "out")),
-        *((name, ctypes.c_void_p) for name in ("counts", "pairs", "partials", "counters")),
+        *((name, ctypes.c_void_p) for name in ("counts", "pairs", "places", "partials", "counters")),
         ("expert_bytes", ctypes.c_int64),
         ("tokens", ctypes.c_int),
         *((name, ctypes.c_float) for name in ("eps", "limit", "steepness")),
@@ -119,7 +120,7 @@ def gguf_gemm(
     routed: Routed | None = None,
 ) -> None:
     """Only the GEMV takes a `norm`. With `routed`, `packed` is [experts, bytes] and the bias [experts, n]."""
-    out, experts = epilogue.out, len(packed) if routed else 0
+    out, experts = epilogue.out, len(routed.counts) if routed else 0
     # Each expert that has pairs adds at most one tile that is not full.
     token_tiles = (len(out) + max(min(experts, len(out)), 1) * (tile.tokens - 1)) // tile.tokens
     blocks = token_tiles * layout.row_tiles(tile.rows) * tile.splits
@@ -127,7 +128,7 @@ def gguf_gemm(
     if tile.splits > 1:
         partials = x.new_empty(blocks, max(tile.tokens * tile.rows, 2 * tile.threads), dtype=torch.float32)
         counters = arrival_counters(x.device)
-    counts, pairs, addend, limit, steepness = routed or (None, None, None, None, 1.0)
+    counts, pairs, places, addend, limit, steepness = routed or (None, None, None, None, None, 1.0)
     norm_weight, eps = norm or (None, 0.0)
     norm_bytes = 0 if norm_weight is None else norm_weight.element_size()
     name = "gguf_gemv" if tile.tokens == 1 else "gguf_gemm"
@@ -155,7 +156,7 @@ def gguf_gemm(
         EXPERTS=experts,
         PAIRS_PER_INPUT=len(out) // len(x),
     )
-    tensors = x, packed, norm_weight, epilogue.bias, addend, out, counts, pairs, partials, counters
+    tensors = x, packed, norm_weight, epilogue.bias, addend, out, counts, pairs, places, partials, counters
     operands = _Operands(
         *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
         *(packed.stride(0), len(x) if pairs is None else pairs.stride(0), eps, limit or 0.0, steepness),
@@ -163,12 +164,17 @@ def gguf_gemm(
     launch(kernel, (blocks,), operands, **({"launch_pdl": True} if chip.has_dependent_launch else {}))
 
 
-def expand(chip: Chip, packed: Tensor, layout: Layout, out: Tensor) -> None:
-    """Write the whole matrix to `out`, which has 16 bits."""
+def expand(
+    chip: Chip, packed: Tensor, layout: Layout, out: Tensor, tokens: Tensor | None = None, scale: float = 1.0
+) -> None:
+    """Write the matrix to `out`, which has 16 bits. With int32 `tokens`, write their rows of its one part, scaled."""
     threads, shared_bytes = 32 * EXPANDING_WARPS, EXPANDING_WARPS * STRIP_ROWS * 17 * 16
-    defines = _matrix_defines(layout, out.dtype) | {"WARPS": EXPANDING_WARPS}
+    defines = _matrix_defines(layout, out.dtype) | {"WARPS": EXPANDING_WARPS, "LOOKUP": int(tokens is not None)}
     kernel = CudaKernel.of("gemm/gguf_expand.cu", "gguf_expand", chip, threads, shared_bytes, **defines)
-    launch(kernel, (layout.row_tiles(STRIP_ROWS) * cdiv(layout.columns, EXPANDING_WARPS * UNIT_COLUMNS),), packed, out)
+    strips = layout.row_tiles(STRIP_ROWS) if tokens is None else len(tokens)
+    blocks = strips * cdiv(layout.columns, EXPANDING_WARPS * UNIT_COLUMNS)
+    # A plain launch. As a step's first, it is the barrier after which kernels may read the step's metadata.
+    launch(kernel, (blocks,), packed, out, tokens, ctypes.c_float(scale))
 
 
 def _matrix_defines(layout: Layout, dtype: torch.dtype) -> dict[str, int]:

@@ -57,6 +57,14 @@ def unpack_reference(packed: Tensor, layout: Layout) -> Tensor:
     return torch.cat([weights_of(_codes(data, kind, layout.columns), kind)[:rows] for data, (kind, rows) in parts])
 
 
+def look_up_reference(packed: Tensor, layout: Layout, tokens: Tensor) -> Tensor:
+    """Some rows of a matrix of one part, in float32."""
+    ((kind, _),), places = layout.parts, torch.arange(len(tokens), device=tokens.device) * STRIP_ROWS
+    strips = packed.view(-1, BLOCK_TYPES[kind].strip_bytes(layout.columns))[tokens // STRIP_ROWS]
+    parts = _codes(strips, kind, layout.columns)
+    return weights_of(Codes(*(part[places + tokens % STRIP_ROWS] for part in parts)), kind)
+
+
 def _strips(parts: Codes, kind: str) -> Tensor:
     bits, spare = BLOCK_TYPES[kind].bits, -parts.codes.shape[1] % UNIT_COLUMNS
     codes = _by_lane(pad(parts.codes, (0, spare)).unflatten(1, (-1, GROUP)))

@@ -1,4 +1,4 @@
-"""A linear layer on a GGUF matrix, and the choice of the kernel that computes it."""
+"""A linear layer or an embedding on a GGUF matrix, and the choice of the kernel that computes it."""
 
 import torch
 from torch import Tensor
@@ -7,9 +7,10 @@ from triton import next_power_of_2
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.elementwise.norm import Norm, rms_norm
 from everyflop.kernels.gemm.epilogue import Epilogue
-from everyflop.kernels.gemm.gguf_gemm import MAX_TILE_TOKENS, choose_tile, expand, gguf_gemm
-from everyflop.kernels.gemm.gguf_layout import Layout, unpack_reference
+from everyflop.kernels.gemm.gguf_gemm import choose_tile, expand, gguf_gemm
+from everyflop.kernels.gemm.gguf_layout import Layout, look_up_reference, unpack_reference
 from everyflop.kernels.gemm.linear import dense_linear, dense_linear_reference
+from everyflop.kernels.gemm.repeatable import TYPICAL_TOKENS
 from everyflop.kernels.runtime.launch import INTERPRETER, kernel_chip
 
 # Past these, the matrix is expanded for a 16-bit GEMM. Hopper's is so much the faster that it pays sooner.
@@ -20,6 +21,14 @@ def gguf_chip(x: Tensor, folder: str) -> Chip | None:
     """The kernels are CUDA C++, which Triton's interpreter cannot run, and take only 16-bit inputs."""
     chip = kernel_chip(x, folder)
     return None if chip is INTERPRETER or x.element_size() != 2 else chip
+
+
+def gguf_embed(tokens: Tensor, packed: Tensor, layout: Layout, out: Tensor, scale: float = 1.0) -> None:
+    """Write each token's row of the matrix, scaled, to `out`."""
+    if (chip := gguf_chip(out, "gemm")) is None:
+        out.copy_(look_up_reference(packed, layout, tokens) * scale)
+    else:
+        expand(chip, packed, layout, out, tokens.int(), scale)
 
 
 def gguf_linear(
@@ -34,7 +43,7 @@ def gguf_linear(
         matrix = x.new_empty(layout.rows, layout.columns)
         expand(chip, packed, layout, matrix)
         return dense_linear(x, matrix, norm, epilogue)
-    tile = choose_tile(chip, MAX_TILE_TOKENS if repeatable else len(x), layout)
+    tile = choose_tile(chip, TYPICAL_TOKENS if repeatable else len(x), layout)
     if repeatable:
         tile = tile._replace(tokens=min(tile.tokens, max(next_power_of_2(len(x)), 8)))
     # Before the norm divides it, the weighted input could overflow float16.

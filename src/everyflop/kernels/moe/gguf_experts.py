@@ -33,14 +33,15 @@ def gguf_grouped_gemm(
     layout = matrices.layout
     assert layout is not None
     tile = REPEATABLE_TILE if matrices.repeatable else choose_grouped_tile(chip, len(out), groups, layout)
+    routed = Routed(groups.counts, groups.pairs, groups.places)
     if len(layout.parts) == 1:
-        routed = Routed(groups.counts, groups.pairs, addend, *(gating or Gating())[1:3])
+        routed = Routed(*routed[:3], addend, *(gating or Gating())[1:3])
         epilogue = Epilogue(out, matrices.bias, gating.kind if gating else UNGATED)
         return gguf_gemm(chip, x, matrices.values, layout, None, epilogue, tile, routed)
     # Gate and up differ in type, so no tile holds both.
     assert gating is not None
     halves = x.new_zeros(len(out), layout.rows)
     bias = None if matrices.bias is None else matrices.bias.unflatten(1, (-1, 2)).mT.flatten(1)
-    gguf_gemm(chip, x, matrices.values, layout, None, Epilogue(halves, bias), tile, Routed(*groups[:2]))
+    gguf_gemm(chip, x, matrices.values, layout, None, Epilogue(halves, bias), tile, routed)
     paired = halves.unflatten(1, (2, -1)).mT.flatten(1).float()
     out.copy_(gate_reference(paired if addend is None else paired + addend, gating))

@@ -11,6 +11,7 @@ from everyflop.kernels.gemm.epilogue import Epilogue
 from everyflop.kernels.gemm.gguf_blocks import random_blocks
 from everyflop.kernels.gemm.gguf_gemm import GgufTile, expand, gguf_gemm
 from everyflop.kernels.gemm.gguf_layout import Layout, pack_rows, unpack_reference
+from everyflop.kernels.gemm.gguf_linear import gguf_embed
 from everyflop.kernels.gemm.linear import write_reference
 from everyflop.kernels.moe.expert_weights import ExpertWeights
 from everyflop.kernels.moe.gating import Gating
@@ -85,16 +86,33 @@ def expand_case(layout: Layout, dtype: torch.dtype) -> Case:
     return Case(name, lambda draw: (draw_matrix(draw, layout),), run, reference, ROUNDING[dtype])
 
 
+def lookup_case(layout: Layout) -> Case:
+    def inputs(draw: Draw) -> tuple[Tensor, Tensor]:
+        return draw_matrix(draw, layout), draw.integers([layout.rows - 1, 0, 41, 41, 16])
+
+    def run(packed: Tensor, tokens: Tensor) -> Tensor:
+        out = packed.new_empty(len(tokens), layout.columns, dtype=BF16)
+        gguf_embed(tokens, packed, layout, out, 3.0)
+        return out
+
+    def reference(packed: Tensor, tokens: Tensor) -> Tensor:
+        return unpack_reference(packed, layout)[tokens] * 3
+
+    return Case(f"gguf_linear {_describe(layout, BF16)} looked up", inputs, run, reference, ROUNDING[BF16])
+
+
 def experts_case(layout: Layout, tokens: int, gating: Gating | None, reached: int = EXPERTS) -> Case:
-    """With a gate, an input for each token and an addend. With none, an input for each pair."""
+    """With a gate, an input for each token, an addend, and a pool of places. With none, an input for each pair."""
+    pool = EXPERTS + 3 * bool(gating)
 
     def inputs(draw: Draw) -> tuple[Any, ...]:
-        values = torch.stack([draw_matrix(draw, layout) for _ in range(EXPERTS)])
-        matrices = ExpertWeights(values, bias=draw.normal(EXPERTS, layout.rows), layout=layout)
+        values = torch.stack([draw_matrix(draw, layout) for _ in range(pool)])
+        matrices = ExpertWeights(values, bias=draw.normal(pool, layout.rows), layout=layout)
         # Some pairs have no expert here.
         chosen = [[EXPERTS - 1 - token * 7 % reached, token % 3 - (tokens > 1)] for token in range(tokens)]
         counts, pairs, *_ = group_pairs_reference(torch.tensor(chosen, dtype=torch.int32), EXPERTS, EXPERTS)
-        groups = Groups(counts.to(draw.device), pairs.to(draw.device), TOP_K, reached)
+        places = draw.integers([(3 * expert + 2) % pool for expert in range(EXPERTS)]) if gating else None
+        groups = Groups(counts.to(draw.device), pairs.to(draw.device), TOP_K, reached, places)
         x = draw.normal(tokens * (1 if gating else TOP_K), layout.columns)
         out = x.new_zeros(tokens * TOP_K, layout.rows // (2 if gating else 1))
         addend = draw.normal(len(out), layout.rows) * (draw.integers(chosen).view(-1, 1) >= 0)
@@ -125,6 +143,7 @@ def gguf_cases() -> list[Case]:
         linear_case(GATED_ROWS, 70, GgufTile(64, 2, 2, 2, 1, 2, splits=4), GELU),
         expand_case(K_TYPES, BF16),
         expand_case(PLAIN_TYPES, FP16),
+        lookup_case(Layout((("Q8_0", 70),), 32 * 37)),
         experts_case(Layout((("Q6_K", 40),), 512), 1, None),
         experts_case(Layout((("Q4_K", 136),), 256), 100, Gating(limit=1.5, steepness=1.702), reached=5),
         experts_case(Layout((("Q5_0", 20), ("Q8_0", 20)), 96), 9, Gating(), reached=30),

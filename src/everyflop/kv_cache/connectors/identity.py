@@ -73,7 +73,8 @@ def _model_facts(folder: Path, model: PagedModel, dummy: bool) -> dict[str, Any]
 
 
 def _config_file(folder: Path) -> Path:
-    return next(folder / name for name in CONFIG_FILES.values() if (folder / name).exists())
+    """A GGUF model is its own."""
+    return next((folder / name for name in CONFIG_FILES.values() if (folder / name).exists()), folder)
 
 
 def _hash_files(paths: list[Path]) -> list[str]:

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from everyflop.core.errors import ModelError
+from everyflop.models.gguf.file import is_gguf, open_gguf
 from everyflop.models.loading.weight_files import WeightFiles, find_weight_files
 from everyflop.models.names import plain_name
 
@@ -102,7 +103,7 @@ def check_finite(name: str, value: Tensor) -> Tensor:
 
 
 def shard_paths(folder: Path) -> list[Path]:
-    return find_weight_files(folder).paths
+    return list(open_gguf(folder).paths) if is_gguf(folder) else find_weight_files(folder).paths
 
 
 class DummyCheckpoint(Checkpoint):

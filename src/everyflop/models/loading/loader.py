@@ -13,7 +13,7 @@ from everyflop.layers.layer import FeedForward, Layer, Mixer
 from everyflop.layers.layer_inputs import InputGate, LayerInputs
 from everyflop.layers.linear import Linear
 from everyflop.layers.mlp import GatedMlp
-from everyflop.layers.weights import DenseWeight
+from everyflop.layers.weights import DenseWeight, GgufWeight
 from everyflop.models.decoder import Decoder
 from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, LatentSpec, MixerSpec, MlpSpec
 from everyflop.models.linears import (
@@ -70,10 +70,15 @@ def check_all_read(loader: "Loader") -> None:
 
 class Loader(ModuleLoader):
     def decoder(self, with_layers: bool = True) -> Decoder:
-        embedding = self.embedding()
+        spec, name = self.spec, "lm_head" if self.spec.tied_head else "model.embed_tokens"
+        packed = self._packed_table(name, spec.hidden_size)
+        embedding = packed.packed.new_empty(0, spec.hidden_size, dtype=self.dtype) if packed else self.embedding()
         layers = tuple(map(self.layer, track(range(len(self.spec.layers)), "Loading weights"))) if with_layers else ()
-        head, final_norm = self.head(embedding), self.norm("model.norm")
-        return Decoder(self.spec, embedding, layers, final_norm, head, self.embedding_scale(), self.layer_inputs())
+        head, final_norm = (
+            Linear(packed) if packed and spec.tied_head else self.head(embedding),
+            self.norm("model.norm"),
+        )
+        return Decoder(spec, embedding, layers, final_norm, head, self.embedding_scale(), self.layer_inputs(), packed)
 
     def embedding(self) -> Tensor:
         return self.tensor("model.embed_tokens.weight", self.spec.vocab_size, self.spec.hidden_size)
@@ -90,8 +95,10 @@ class Loader(ModuleLoader):
         if not spec.layer_input_size:
             return None
         norm = self.norm("model.per_layer_projection_norm", spec.layer_input_size)
+        name = "model.embed_tokens_per_layer"
+        packed = self._packed_table(name, linear_spec.rows)
         return LayerInputs(
-            table=self.tensor("model.embed_tokens_per_layer.weight", spec.vocab_size, linear_spec.rows),
+            table=packed or self.tensor(f"{name}.weight", spec.vocab_size, linear_spec.rows),
             table_scale=self._root(spec.layer_input_size),
             projection=self.linear(linear_spec),
             # The projection is to be divided by the root of its width, and only the norm's epsilon can tell.
@@ -171,6 +178,15 @@ class Loader(ModuleLoader):
             return None
         gate, projection = map(self.linear, layer_input_linears(self.spec, layer_name))
         return InputGate(index, gate, projection, self.norm(f"{layer_name}.post_per_layer_input_norm"))
+
+    def _packed_table(self, module: str, width: int) -> GgufWeight | None:
+        """Only GGUF's types can be looked up as they are."""
+        own = self.stored_as or self.rounded_to
+        format_ = own.format_of(module) if own and own.is_kept_in(self.dtype.itemsize) else None
+        if format_ is None or not format_.block_type:
+            return None
+        weight = self.weight(LinearSpec(((module, self.spec.vocab_size),), width))
+        return weight if isinstance(weight, GgufWeight) else None
 
     def _unadapted(self, linear_spec: LinearSpec) -> Linear:
         return Linear(self.weight(linear_spec), self.bias(linear_spec), name=linear_spec.name)

@@ -161,6 +161,9 @@ class ModuleLoader:
         return self.checkpoint.tensor(name, shape, dtype or self.dtype)
 
     def _for_chip(self, matrix: Matrix, format_: Format) -> Matrix:
+        own = self.stored_as or self.rounded_to
+        if matrix.kind == "dense" or (own and not own.is_kept_in(self.dtype.itemsize)):
+            return Matrix("dense", matrix.dequantized().to(self.dtype))
         return replace(matrix, weight_only=matrix.kind == "fp8" and (format_.weight_only or not self._multiplies_fp8))
 
     def _remark(self, module: str, cause: str) -> None:

@@ -19,6 +19,7 @@ from everyflop.models.layer_specs import ExpertSpec
 from everyflop.models.linears import LinearSpec, routed_linears, router_linears, shared_expert_linears
 from everyflop.models.loading.checkpoint import DummyCheckpoint
 from everyflop.models.loading.modules import ModuleLoader
+from everyflop.models.loading.quantized.blocks import pack_experts
 from everyflop.models.loading.quantized.matrix import Matrix, form_of, join, same_order, scale_values
 from everyflop.models.loading.quantized.reading import is_quantized
 from everyflop.models.loading.stacked_checkpoint import StackedCheckpoint, has_stacks
@@ -95,8 +96,12 @@ def _expert_linear(loader: ModuleLoader, linear_specs: Sequence[LinearSpec], gat
     read = linear_specs[:DISTINCT_DUMMIES] if repeats else linear_specs
     batches, orders = [], []
     for batch in _batches(loader, read):
-        batches.append(experts_of(batch))
-        orders += [matrix.column_order for matrix in batch]
+        batches.append(
+            _block_experts(batch, loader.options.repeatable)
+            if batch[0][0].block_type
+            else experts_of([runs[0] for runs in batch])
+        )
+        orders += [runs[0].column_order for runs in batch]
     biases = [bias for linear_spec in read if (bias := loader.bias(linear_spec)) is not None]
     batches[0] = batches[0]._replace(bias=torch.stack(biases) if biases else None)
 
@@ -126,13 +131,13 @@ def _banks(loader: ModuleLoader, matrices: ExpertWeights, parts: int) -> tuple[E
     return ExpertWeights(loader.bank_zeros(count, rank, k)), ExpertWeights(loader.bank_zeros(count, n, rank))
 
 
-def _batches(loader: ModuleLoader, linear_specs: Sequence[LinearSpec]) -> Iterator[list[Matrix]]:
-    """Each expert's matrix, with gate and up interleaved, in lists of about `BATCH_WEIGHTS`."""
-    batch, form = [], None
+def _batches(loader: ModuleLoader, linear_specs: Sequence[LinearSpec]) -> Iterator[list[list[Matrix]]]:
+    """In lists of about `BATCH_WEIGHTS`: each expert's matrix, or its gate and up if they are of two GGUF types."""
+    batch, forms = [], None
     for linear_spec in linear_specs:
         parts = [loader.matrix(module, rows, linear_spec.columns) for module, rows in linear_spec.parts]
-        form = form or form_of(parts[0])
-        for (module, _), part in zip(linear_spec.parts, parts, strict=True):
+        forms = forms or [form_of(part if part.block_type else parts[0]) for part in parts]
+        for (module, _), part, form in zip(linear_spec.parts, parts, forms, strict=True):
             if form_of(part) != form:
                 raise ModelError(
                     f"{module} is not stored like {linear_specs[0].name}. A layer's experts need one format."
@@ -143,12 +148,17 @@ def _batches(loader: ModuleLoader, linear_specs: Sequence[LinearSpec]) -> Iterat
                 raise ModelError(
                     f"{module} and {linear_spec.name} differ in their act-order, which an expert's must not."
                 )
-        batch.append(join(parts, interleave=True) if linear_spec.gated else parts[0])
-        if len(batch) * batch[0].codes.numel() >= BATCH_WEIGHTS:
+        batch.append([join(parts, interleave=True)] if linear_spec.gated and forms[0] == forms[-1] else parts)
+        if len(batch) * linear_spec.rows * linear_spec.columns >= BATCH_WEIGHTS:
             yield batch
             batch = []
     if batch:
         yield batch
+
+
+def _block_experts(batch: list[list[Matrix]], repeatable: bool) -> ExpertWeights:
+    values, layout = pack_experts(batch)
+    return ExpertWeights(values, layout=layout, repeatable=repeatable)
 
 
 def experts_of(matrices: Sequence[Matrix]) -> ExpertWeights:

@@ -8,6 +8,8 @@ from typing import Any
 import tokenizers
 
 from everyflop.core.errors import ModelError
+from everyflop.models.gguf.file import is_gguf, open_gguf
+from everyflop.models.loading.gguf.tokenizer import gguf_tokenizer
 from everyflop.models.loading.tekken import NAMED_TOKENS, TEKKEN_FILE, correct_splitting, read_tekken
 from everyflop.support.files import read_json, read_text
 
@@ -39,11 +41,15 @@ class TokenizerFiles:
 
 
 def has_tokenizer(folder: Path) -> bool:
+    if is_gguf(folder):
+        return open_gguf(folder).metadata.get("tokenizer.ggml.tokens") is not None
     return (folder / "tokenizer.json").is_file() or (folder / TEKKEN_FILE).is_file()
 
 
 def read_tokenizer(folder: Path, mode: str = "auto") -> TokenizerFiles:
     """`mode` is the `tokenizer_mode` setting: "mistral" prefers tekken.json, and "hf" takes tokenizer.json as it is."""
+    if is_gguf(folder):
+        return TokenizerFiles(*gguf_tokenizer(open_gguf(folder).metadata))
     config = _read_object(folder / "special_tokens_map.json") | _read_object(folder / "tokenizer_config.json")
     templates = _stored_templates(folder, config)
     tekken = read_tekken(folder) if mode in ("auto", "mistral") else None

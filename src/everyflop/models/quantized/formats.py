@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from everyflop.core.errors import ModelError
+from everyflop.core.ggml_types import BLOCK_TYPES
 from everyflop.models.names import spellings
 
-Kind = Literal["fp8", "int8", "int4", "fp4"]
-Layout = Literal["compressed-tensors", "modelopt", "fp8", "gptq", "gptq_v2", "awq", "mxfp4"]
+Kind = Literal["fp8", "int8", "int4", "fp4", "blocks"]
+Layout = Literal["compressed-tensors", "modelopt", "fp8", "gptq", "gptq_v2", "awq", "mxfp4", "gguf"]
 
 SCHEMES = ("fp8", "int8", "w4a16", "nvfp4", "mxfp4")
 NVFP4_GROUP = 16
@@ -33,9 +34,13 @@ class Format:
     nvfp4_inputs: bool = False
     # FP8 weights that were made for 16-bit activations.
     weight_only: bool = False
+    # Of the kind "blocks": GGUF's name for the type.
+    block_type: str = ""
 
     @property
     def bits(self) -> int:
+        if self.block_type:
+            return BLOCK_TYPES[self.block_type].bits
         return 8 if self.kind in ("fp8", "int8") else 4
 
     @property
@@ -46,9 +51,11 @@ class Format:
     def scheme(self) -> str:
         if self.microscaled:
             return f"mx{self.kind}"
-        return {"int4": "w4a16", "fp4": "nvfp4"}.get(self.kind, self.kind)
+        return {"int4": "w4a16", "fp4": "nvfp4"}.get(self.kind, self.block_type or self.kind)
 
     def loaded_bytes(self, rows: int, columns: int) -> int:
+        if self.block_type:
+            return BLOCK_TYPES[self.block_type].loaded_bytes(rows, columns)
         scale_bytes = {"fp4": 1, "int4": 2 if self.symmetric else 3}.get(self.kind, 4)
         return rows * (columns * self.bits // 8 + -(-columns // (self.group or columns)) * scale_bytes)
 
@@ -76,6 +83,14 @@ class Quantization:
         """The head counts as skipped, since most writers leave it alone without saying so."""
         skipped = module == "lm_head" or any(matches(pattern, module) for pattern in self.skipped)
         return None if skipped else self.targeted_format(module)
+
+    def is_kept_in(self, element_bytes: int) -> bool:
+        """Whether the kernels take these formats, in a model whose type has this size."""
+        return True
+
+    def expansion(self, element_bytes: int) -> str | None:
+        """A line on what will not stay quantised, and what that costs."""
+        return None
 
 
 def matches(pattern: str, module: str) -> bool:

@@ -8,6 +8,7 @@
 
 constexpr int THREADS = 32 * ROW_WARPS * DEPTH_WARPS, TILE_ROWS = 16 * STRIPS * ROW_WARPS;
 constexpr int ROW_TILES = count_row_tiles(TILE_ROWS), TURNS = ceil_div(UNITS, DEPTH_WARPS * SPLITS);
+static_assert(THREADS % TILE_ROWS == 0, "the epilogue gives each thread one row");
 
 // gguf_gemm.py has the twin. `limit` and `steepness` are for a CLAMPED gate, as in moe/gating.py.
 struct Operands {
@@ -16,7 +17,7 @@ struct Operands {
   const void* norm_weights;
   const u16 *bias, *addend;
   void* out;
-  const int *counts, *pairs;
+  const int *counts, *pairs, *places;
   float* partials;
   u32* counters;
   i64 expert_bytes;
@@ -28,7 +29,8 @@ DEVICE int row_warp() { return warp_index() % ROW_WARPS; }
 DEVICE int depth_warp() { return DEPTH_WARPS > 1 ? warp_index() / ROW_WARPS : 0; }
 
 struct Tile {
-  int expert, row_tile, split, first_token, tokens;
+  // `place` is where the expert's matrix and bias lie.
+  int expert, place, row_tile, split, first_token, tokens;
 
   // Neighbouring blocks share their weights, so each comes from memory once. A spare block gets no tokens.
   DEVICE static Tile of_block(const Operands& operands) {
@@ -57,10 +59,11 @@ struct Tile {
       tokens = __reduce_max_sync(ALL_LANES, u32(tokens));
     }
     const int token_tiles = max(ceil_div(tokens, TOKENS), 1), first_token = index % token_tiles * TOKENS;
-    return {expert, index / token_tiles, int(blockIdx.x % SPLITS), first_token, min(tokens - first_token, TOKENS)};
+    const int place = EXPERTS && operands.places ? operands.places[expert] : expert, split = blockIdx.x % SPLITS;
+    return {expert, place, index / token_tiles, split, first_token, min(tokens - first_token, TOKENS)};
   }
 
-  DEVICE const u8* matrix(const Operands& operands) const { return operands.matrix + expert * operands.expert_bytes; }
+  DEVICE const u8* matrix(const Operands& operands) const { return operands.matrix + place * operands.expert_bytes; }
 
   DEVICE int output_row(const Operands& operands, int token) const {
     return EXPERTS ? operands.pairs[expert * operands.tokens + first_token + token] : first_token + token;
@@ -176,7 +179,7 @@ DEVICE void finish(const Operands& operands, const Tile& tile, Rows rows, Sums& 
   const int column = rows.first + min(row, rows.count - SHRINK);
   float biases[SHRINK] = {};
   UNROLL for (int i = 0; i < SHRINK; ++i) {
-    if (operands.bias) biases[i] = from_half(operands.bias[tile.expert * N + column + i]);
+    if (operands.bias) biases[i] = from_half(operands.bias[tile.place * N + column + i]);
   }
   int targets[ITEMS];
   UNROLL for (int item = 0; item < ITEMS; ++item) {

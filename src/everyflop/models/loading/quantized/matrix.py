@@ -39,6 +39,8 @@ class Matrix:
     weight_only: bool = False
     # What was odd about the way it was stored.
     remark: str = ""
+    # Of a `BlockMatrix`.
+    block_type: str = ""
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
         """Apply a change of axis 0, such as a slice, to each tensor that has rows."""
@@ -73,6 +75,10 @@ class Matrix:
             return PackedWeight.from_codes(self.codes, kind, *scales, self.column_order, self.nvfp4_inputs, repeatable)
         mxfp8 = self.scale.dtype == torch.uint8 and self.codes.shape[1] == self.scale.shape[1] * MX_GROUP
         return ScaledWeight(self.held_codes().contiguous(), scale_values(self.scale).T.contiguous(), mxfp8, repeatable)
+
+    def stacked(self, others: Sequence["Matrix"], repeatable: bool) -> Weight | None:
+        """One GEMM for this and the rows of other forms below it, where a kernel can do that."""
+        return None
 
 
 def code_values(codes: Tensor, kind: str) -> Tensor:
@@ -117,7 +123,10 @@ def fused_weight(parts: Sequence[Matrix], interleave: int, repeatable: bool = Fa
             runs[-1].append(part)
         else:
             runs.append([part])
-    return StackedWeight(tuple(join(run).weight(repeatable) for run in runs), bool(interleave))
+    joined = [join(run) for run in runs]
+    if not interleave and (weight := joined[0].stacked(joined[1:], repeatable)):
+        return weight
+    return StackedWeight(tuple(run.weight(repeatable) for run in joined), bool(interleave))
 
 
 def _combine(parts: Sequence[Matrix], combine: Callable[[list[Tensor]], Tensor]) -> Matrix:
@@ -130,7 +139,7 @@ def form_of(matrix: Matrix) -> list[object]:
     """Equal for matrices whose rows can be joined, their column orders aside."""
     tensors = (getattr(matrix, name) for name in _ROW_FIELDS)
     layouts = [None if tensor is None else (tensor.dtype, tensor.shape[1:]) for tensor in tensors]
-    return [matrix.kind, matrix.nvfp4_inputs, matrix.weight_only, *layouts]
+    return [matrix.kind, matrix.block_type, matrix.nvfp4_inputs, matrix.weight_only, *layouts]
 
 
 def same_order(first: Matrix, second: Matrix) -> bool:

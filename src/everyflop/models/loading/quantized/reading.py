@@ -9,6 +9,7 @@ from torch import Tensor
 from everyflop.core.errors import ModelError
 from everyflop.kernels.gemm.unpacking import LARGEST_FP4_SCALE
 from everyflop.models.loading.checkpoint import Checkpoint, check_finite
+from everyflop.models.loading.quantized.blocks import read_gguf_matrix
 from everyflop.models.loading.quantized.matrix import SYMMETRIC_ZERO, Matrix, scale_values
 from everyflop.models.quantized.formats import NVFP4_GROUP, Format
 
@@ -30,6 +31,8 @@ def is_quantized(checkpoint: Checkpoint, module: str) -> bool:
 
 
 def read_matrix(checkpoint: Checkpoint, module: str, rows: int, columns: int, format_: Format) -> Matrix:
+    if format_.layout == "gguf":
+        return read_gguf_matrix(checkpoint, module, rows, columns, format_)
     if format_.bits == 4 and (rows % 4 or columns % 8):
         raise ModelError(f"{module} is {rows:,} by {columns:,}, and a 4-bit matrix needs multiples of 4 by 8.")
     stored = _Module(checkpoint, module, rows, columns, format_)

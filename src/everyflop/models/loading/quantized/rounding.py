@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from everyflop.kernels.gemm.gguf_blocks import random_blocks
+from everyflop.models.loading.quantized.blocks import BlockMatrix
 from everyflop.models.loading.quantized.matrix import (
     EXPONENT_BIAS,
     FP4_MAGNITUDES,
@@ -22,6 +24,12 @@ FP8_SCALES_TRIED = 16
 
 def round_to_nearest(values: Tensor, format_: Format, scale_dtype: torch.dtype) -> Matrix:
     """`scale_dtype` is for formats that leave it open. Values are rounded against the scales as they are stored."""
+    if kind := format_.block_type:
+        # Only dummy weights come here, and any others serve as well.
+        generator = torch.Generator(values.device).manual_seed(int(values[0, :8].float().sum().view(torch.int32)))
+        return BlockMatrix(
+            "blocks", random_blocks(kind, len(values), values.shape[1], values.device, generator), block_type=kind
+        )
     groups = values.float().unflatten(1, (-1, format_.group or values.shape[1]))
     scale, row_scale = _choose_scales(groups.abs().amax(2), format_, scale_dtype)
     if format_.kind == "fp8" and not format_.microscaled:

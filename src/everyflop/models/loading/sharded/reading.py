@@ -12,6 +12,7 @@ from torch import Tensor
 
 from everyflop.core.errors import ModelError
 from everyflop.models.loading.checkpoint import Checkpoint
+from everyflop.models.loading.quantized.blocks import block_shape
 from everyflop.models.loading.quantized.matrix import Matrix, join
 from everyflop.models.loading.quantized.reading import NARROWEST_GROUP, read_matrix
 from everyflop.models.quantized.formats import NVFP4_GROUP, Format
@@ -27,12 +28,14 @@ def select(tensor: Tensor, cut: Cut, axis: int) -> Tensor:
 
 def read_cut(checkpoint: Checkpoint, module: str, rows: int, columns: int, format_: Format, cut: Cut) -> Matrix:
     """`rows` and `columns` are those of the result."""
-    if format_.bits == 4 and (rows % 4 or columns % 8):
+    if format_.kind != "blocks" and format_.bits == 4 and (rows % 4 or columns % 8):
         raise ModelError(
             f"A rank's share of {module} is {rows:,} by {columns:,}, and a 4-bit matrix needs multiples of 4 by 8. "
             "Lower --tensor-parallel-size."
         )
     whole = (rows, cut.whole) if cut.columns else (cut.whole, columns)
+    if format_.layout == "gguf":
+        return _gguf_cut(checkpoint, module, whole, format_, cut)
     if cut.columns:
         _refuse_act_order(checkpoint, module, format_)
         unit = math.lcm(CODES_PER_WORD, format_.group or 1)
@@ -47,6 +50,23 @@ def read_cut(checkpoint: Checkpoint, module: str, rows: int, columns: int, forma
         inside = range(first, first + len(span))
         parts.append(_columns(matrix, inside, cut, format_, module) if cut.columns else matrix.rows(first, inside.stop))
     return join(parts)
+
+
+def _gguf_cut(checkpoint: Checkpoint, module: str, whole: tuple[int, int], format_: Format, cut: Cut) -> Matrix:
+    matrix, block = read_matrix(checkpoint, module, *whole, format_), block_shape(format_)[0]
+    if not cut.columns:
+        return matrix.map_rows(lambda rows: select(rows, cut, 0))
+    # Each of the file's columns, as the rank's input that it multiplies, or -1.
+    inputs = torch.arange(cut.whole, device=matrix.codes.device)
+    wanted = select(inputs, cut, 0)
+    places = torch.full_like(inputs, -1).index_copy(0, wanted, inputs[: len(wanted)])
+    by_block = (places if matrix.column_order is None else places[matrix.column_order]).view(-1, block)
+    kept = (by_block >= 0).all(1)
+    if len(order := by_block[kept].flatten()) < len(wanted):
+        remark = f"expanded to 16 bits, since a rank's {len(wanted):,} columns are not whole blocks of {block}"
+        return Matrix("dense", matrix.dequantized()[:, wanted], remark=remark)
+    matrix = matrix.map_rows(lambda rows: rows.unflatten(1, (len(kept), -1))[:, kept].flatten(1))
+    return replace(matrix, column_order=None if torch.equal(order, inputs[: len(order)]) else order.int())
 
 
 def _columns(matrix: Matrix, span: range, cut: Cut, format_: Format, module: str) -> Matrix:

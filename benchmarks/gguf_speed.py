@@ -1,0 +1,185 @@
+"""Times a Llama's shapes in Q4_K_M's mix of types against W4A16, both with dummy weights, in one process.
+
+    python -m benchmarks.gguf_speed CONFIG_FOLDER [--json RESULTS.json] [--sweep SECONDS] [--layers N]
+
+`--sweep` then tries other tiles inside the engine's own forward pass, one matrix at a time, and keeps each best.
+"""
+
+import argparse
+import json
+import math
+import tempfile
+import time
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from unittest import mock
+
+import gguf
+import numpy as np
+import torch
+
+from benchmarks.timing import graph_timer, relative_error
+from everyflop import LLM, SamplingParams
+from everyflop.bench.provenance import provenance
+from everyflop.bench.throughput import Workload, measure_throughput
+from everyflop.kernels.gemm import gguf_linear
+from everyflop.kernels.gemm.gguf_gemm import GgufTile, choose_tile
+from everyflop.kernels.runtime.launch import compiling_ahead
+from everyflop.support.files import write_json
+
+WORKLOADS = {"batch 1": Workload(128, 256, 1), "64 concurrent": Workload(128, 128, 64)}
+# Each is a GgufTile without its tokens.
+CANDIDATES = {
+    1: [
+        *((1, 1, 8, depth, 4, ahead) for depth, ahead in ((4, 0), (4, 16), (2, 0), (2, 16), (7, 0))),
+        *((1, 2, 4, depth, 4, ahead) for depth, ahead in ((2, 8), (3, 0), (4, 32))),
+        *((1, 2, 8, depth, 2, ahead) for depth, ahead in ((2, 16), (4, 0), (4, 16))),
+        *((1, 4, 2, 2, 4, 4), (1, 4, 2, 4, 4, 0), (1, 8, 1, 4, 4, 8), (1, 1, 4, 4, 6, 8), (2, 1, 8, 2, 2, 16)),
+    ],
+    64: [
+        *((2, 4, 1, 2, 2, 0), (2, 8, 1, 3, 1, 4), (2, 4, 2, 2, 1, 4), (1, 8, 1, 2, 2, 4), (1, 2, 4, 2, 1, 8)),
+        *(
+            (2, 4, 2, 2, 1, 8, 2),
+            (2, 4, 2, 2, 1, 8, 4),
+            (2, 2, 4, 1, 1, 8, 2),
+            (1, 4, 2, 3, 1, 8, 2),
+            (1, 4, 2, 3, 1, 8),
+        ),
+    ],
+    8: [(1, 1, 8, 2, 2, 8), (1, 2, 8, 2, 1, 8), (1, 4, 2, 3, 2, 8), (1, 8, 1, 3, 3, 8), (2, 2, 2, 3, 2, 8)],
+}
+
+
+def write_header(path, config):
+    """A sparse file, with the types that llama-quantize gives a Llama for Q4_K_M."""
+    hidden, width, layers = (config[name] for name in ("hidden_size", "intermediate_size", "num_hidden_layers"))
+    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(layers)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(hidden)
+    writer.add_feed_forward_length(width)
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    tensors = {"token_embd": ("Q4_K", config["vocab_size"], hidden), "output": ("Q6_K", config["vocab_size"], hidden)}
+    for index in range(layers):
+        more = "Q6_K" if not layers // 8 <= index < 7 * layers // 8 or (index - layers // 8) % 3 == 2 else "Q4_K"
+        own = {"attn_q": ("Q4_K", hidden, hidden), "attn_k": ("Q4_K", keys, hidden), "attn_v": (more, keys, hidden)}
+        own |= {"attn_output": ("Q4_K", hidden, hidden), "ffn_down": (more, hidden, width)}
+        own |= dict.fromkeys(("ffn_gate", "ffn_up"), ("Q4_K", width, hidden))
+        tensors |= {f"blk.{index}.{name}": value for name, value in own.items()}
+    total = 0
+    for name, (kind, *shape) in tensors.items():
+        ggml_type = gguf.GGMLQuantizationType[kind]
+        in_bytes = gguf.quant_shape_to_byte_shape(shape, ggml_type)
+        writer.add_tensor_info(f"{name}.weight", in_bytes, np.dtype(np.uint8), math.prod(in_bytes), ggml_type)
+        total += math.prod(in_bytes) + gguf.GGUF_DEFAULT_ALIGNMENT
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("r+b") as file:
+        file.truncate(path.stat().st_size + total)
+
+
+def measure(name, model, **settings):
+    start = time.perf_counter()
+    sizes = {"max_model_len": 512, "max_num_seqs": 64, "block_size": 32, "num_gpu_blocks_override": 1024}
+    llm = LLM(str(model), load_format="dummy", dtype="bfloat16", **sizes, **settings)
+    print(f"{name}: started in {time.perf_counter() - start:.1f} s", flush=True)
+    results = {label: measure_throughput(llm, workload) for label, workload in WORKLOADS.items()}
+    for label, result in results.items():
+        print(
+            f"  {label}: {result.output_throughput:,.1f} tokens/s, {result.roofline_share:.0%} of the roofline",
+            flush=True,
+        )
+    return llm, {label: asdict(WORKLOADS[label]) | asdict(result) for label, result in results.items()}
+
+
+def decoding_step(llm, tokens):
+    """The forward pass and the head, on the inputs that a short run leaves on the device."""
+    prompts = [{"prompt_token_ids": [index + 5] * (256 if tokens == 1 else 24)} for index in range(tokens)]
+    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=3, ignore_eos=True), use_tqdm=False)
+    runner = llm.engine.runner
+    bucket = next(bucket for bucket in runner.inputs.buckets if bucket.size >= tokens)
+    forward = runner.parts(bucket, runner.inputs.row_buckets[0])["forward", bucket.size, False]
+    return lambda: runner.decoder.logits(forward(None)[:tokens])
+
+
+@torch.inference_mode()
+def print_profile(step):
+    timer = graph_timer([step])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        timer()
+    kernels = sorted(profile.events(), key=lambda event: event.time_range.end)
+    kernels = [event for event in kernels if event.device_type == torch.autograd.DeviceType.CUDA]
+    # Dependent launches overlap, so each is charged the time since the one before it ended.
+    middle = kernels[-len(kernels) // 4 :][:17]
+    times = [(now.name.strip("_")[:14], now.time_range.end - was.time_range.end) for was, now in pairwise(middle)]
+    print("  us, end to end:", ", ".join(f"{name} {spent:.1f}" for name, spent in times), flush=True)
+
+
+@torch.inference_mode()
+def sweep(llm, tokens, deadline):
+    step, best, layouts = decoding_step(llm, tokens), {}, {}
+
+    def chosen(chip, count, layout):
+        layouts.setdefault(shape := (layout.rows, layout.columns), set()).add((chip, layout))
+        return best[shape] if best.get(shape) else choose_tile(chip, count, layout)
+
+    def fits(shape, tile):
+        return all(tile.shared_bytes(layout, 4) <= chip.shared_memory_bytes for chip, layout in layouts[shape])
+
+    with mock.patch.object(gguf_linear, "choose_tile", chosen):
+        expected, tiles = step().clone(), [GgufTile(tokens, *tile) for tile in CANDIDATES[tokens]]
+        with compiling_ahead():
+            for tile in tiles:
+                best.update({shape: tile if fits(shape, tile) else None for shape in layouts})
+                step()
+        best.clear()
+        if deadline is None:
+            return
+        head, *others = sorted(layouts, key=math.prod, reverse=True)
+        for shape in (*others, head):
+            times = {}
+            for best[shape] in [None, *(tile for tile in tiles if fits(shape, tile))]:
+                if time.perf_counter() < deadline or not times:
+                    timer = graph_timer([step])
+                    times[best[shape]] = min(timer(), timer())
+            best[shape] = min(times, key=times.get)
+            ranked = [
+                f"{times[tile]:.0f} {tuple(tile[1:]) if tile else 'usual'}" for tile in sorted(times, key=times.get)
+            ]
+            print(f"  {tokens} x {shape}: {'; '.join(ranked)}".replace(", ", ","), flush=True)
+        print(f"  the best tiles differ from the usual by {relative_error(step(), expected):.4f}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config_folder", type=Path)
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--sweep", type=float, help="Seconds from the start. With 0, the tiles are only compiled.")
+    parser.add_argument("--layers", type=int, help="Fewer than the config has.")
+    options, began = parser.parse_args(), time.perf_counter()
+    fewer = {"num_hidden_layers": options.layers} if options.layers else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        write_header(
+            path := Path(scratch, "Q4_K_M.gguf"),
+            json.loads((options.config_folder / "config.json").read_text()) | fewer,
+        )
+        llm, ours = measure("Q4_K_M", path)
+    _, theirs = measure("W4A16", options.config_folder, quantization="w4a16", hf_overrides=fewer)
+    for label in WORKLOADS:
+        print(
+            f"{label}: {ours[label]['output_throughput'] / theirs[label]['output_throughput']:.0%} of W4A16", flush=True
+        )
+    if options.json:
+        record = {"format": "everyflop.gguf-speed", "format_version": 1, **provenance(llm.engine.info.device_name)}
+        write_json(options.json, record | {"Q4_K_M": ours, "W4A16": theirs})
+    for tokens in CANDIDATES if options.sweep is not None else ():
+        sweep(llm, tokens, began + options.sweep if options.sweep else None)
+    if options.sweep:
+        for tokens in (1, 64):
+            print_profile(decoding_step(llm, tokens))

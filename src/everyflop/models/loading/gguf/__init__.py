@@ -1,0 +1,1 @@
+"""Finds a GGUF model, and reads its weights and its tokenizer."""

@@ -1,0 +1,131 @@
+"""Whole models from GGUF files, against the library's dequantised weights in transformers."""
+
+import logging
+
+import pytest
+import torch
+
+from everyflop.bench.planning.footprint import read_footprint
+from everyflop.frontend.tokenizer import load_tokenizer
+from everyflop.layers.weights import GgufWeight, PackedWeight
+from everyflop.models.config import read_spec
+from everyflop.models.decoder import decoder_cost
+from everyflop.models.loading.loader import load_decoder
+from everyflop.models.loading.opening import open_checkpoint
+from everyflop.models.quantization import movable_bytes, weight_bytes
+from tests.engine.common import exactly, open_llm, random_ids, run, tokens
+from tests.engine.test_families import TOP, errors
+from tests.models.gguf.files import logprob_errors, write_model
+from tests.oracle import all_logprobs, load_oracle
+
+DENSE = {
+    "0.attn_q": "Q4_K",
+    "0.attn_k": "Q4_K",
+    "0.attn_v": "Q6_K",
+    "0.attn_output": "Q5_K",
+    "0.ffn_down": "MXFP4",
+    "0.ffn": "IQ4_XS",
+    "1.attn_q": "Q4_0",
+    "1.attn_k": "Q5_0",
+    "1.attn_v": "Q8_0",
+    "1.attn_output": "BF16",
+    "1.ffn_down": "Q4_1",
+    "1.ffn": "F16",
+    "token_embd": "Q6_K",
+}
+EXPERTS = {
+    "0.ffn_down_exps": "Q5_0",
+    "0.ffn_gate_exps": "Q4_K",
+    "0.ffn_up_exps": "Q4_K",
+    "1.ffn_down_exps": "MXFP4",
+    "1.ffn_gate_exps": "Q4_K",
+    "1.ffn_up_exps": "Q5_K",
+    "attn": "Q8_0",
+    "output": "Q6_K",
+    "token_embd": "Q4_K",
+}
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("dense"), "llama", DENSE, split_tensors=8, tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("experts"), "qwen3_moe", EXPERTS, moe_intermediate_size=64)
+
+
+@pytest.fixture(params=["dense", "experts"])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
+def packed_decoder(path):
+    spec = read_spec(path)
+    return load_decoder(spec, open_checkpoint(path, spec, torch.device("cpu")), torch.bfloat16, 64, spec.quantization)
+
+
+def test_float32_logprobs_equal_transformers(model):
+    assert logprob_errors(open_llm(model), load_oracle(model.parent)).max() < 1e-3
+
+
+def test_packed_logprobs_are_about_as_close_as_bfloat16_transformers(model):
+    exact, prompt = load_oracle(model.parent), random_ids(150)
+    ours = logprob_errors(open_llm(model, dtype="bfloat16"), exact, prompt)
+    theirs = all_logprobs(load_oracle(model.parent, dtype=torch.bfloat16), prompt) - all_logprobs(exact, prompt)
+    assert ours.mean() <= 1.5 * theirs.abs().mean()
+
+
+def test_listed_types_stay_packed_and_mixed_ones_share_a_gemm(dense):
+    decoder = packed_decoder(dense)
+    first, second = decoder.layers
+    assert first.mixer.qkv.weight.layout.parts == (("Q4_K", 384), ("Q6_K", 128))
+    assert [kind for kind, _ in second.mixer.qkv.weight.layout.parts] == ["Q4_0", "Q5_0", "Q8_0"]
+    assert isinstance(first.feeds[0].down.weight, PackedWeight) and isinstance(decoder.head.weight, GgufWeight)
+    assert decoder.packed_embedding is decoder.head.weight and not len(decoder.embedding)
+
+
+def test_another_type_is_expanded_with_a_line_on_the_cost(dense, caplog):
+    with caplog.at_level(logging.WARNING):
+        open_llm(dense, dtype="bfloat16")
+    (line,) = [record.message for record in caplog.records if "expanded" in record.message]
+    assert "Q4_1" in line and "3.2 times" in line
+
+
+def test_sizes_are_foreseen(model):
+    decoder = packed_decoder(model)
+    spec, cost = decoder.spec, decoder_cost(decoder, None, 2)
+    held = cost.weight_bytes + cost.routed_bytes + decoder.packed_embedding.nbytes * (not spec.tied_head)
+    assert weight_bytes(spec, spec.quantization, 2) == read_footprint(str(model)).weight_bytes == held
+    layers = cost.routed_bytes or cost.weight_bytes - decoder.head.weight.nbytes
+    assert movable_bytes(spec, spec.quantization, 2) == layers
+
+
+def test_chat_is_tokenised_as_by_the_original(dense):
+    chat = [{"role": "user", "content": "<think> that is the  end,\n\nof it 🙂"}]
+    assert load_tokenizer(dense).encode_chat(chat) == load_tokenizer(dense.parent).encode_chat(chat)
+
+
+def test_dummy_weights_take_the_files_types(experts):
+    llm = open_llm(experts, dtype="bfloat16", load_format="dummy")
+    assert llm.engine.cost.routed_bytes == decoder_cost(packed_decoder(experts), None, 2).routed_bytes
+    assert len(tokens(llm, [random_ids(5)], exactly(2))[0]) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], ids=["tp", "pp"])
+def test_ranks_share_a_file(experts, settings):
+    llm = open_llm(experts, device="cpu", **settings)
+    assert logprob_errors(llm, load_oracle(experts.parent)).max() < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, {"dtype": "float16"}, {"cpu_offload_gb": 2e-4}], ids=str)
+def test_kernels_under_graphs_are_about_as_close_as_transformers(model, settings):
+    llm = open_llm(model, **{"dtype": "bfloat16", "max_num_seqs": 16, "max_num_batched_tokens": 64} | settings)
+    exact, rounded = load_oracle(model.parent), load_oracle(model.parent, dtype=torch.bfloat16)
+    for batch in (1, 12):
+        results = run(llm, [random_ids(70, seed) for seed in range(batch)], exactly(40, logprobs=TOP))
+        assert errors(results, exact).mean() <= 1.5 * errors(results, exact, rounded).mean()
+    assert llm.engine.info.cuda_graphs
