@@ -72,6 +72,8 @@ def measure(model, rounds):
     rate = link_bytes_per_second()
     torch.cuda.empty_cache()
     llm = LLM(model, load_format="dummy", enable_sleep_mode=True, weight_transfer_config={"backend": "inproc"})
+    # A reload draws its dummies in another order than the start does.
+    llm.collective_rpc("reload_weights")
     decoder, expected = llm.engine.runner.decoder, answers(llm)
     weight_bytes = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors_of(decoder, weights=True)}.values())
     yield {"link_gb_per_s": rate / 1e9, "weight_bytes": weight_bytes, "copy_s": weight_bytes / rate}
