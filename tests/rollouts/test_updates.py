@@ -12,6 +12,7 @@ from everyflop.layers.members import tensors_of
 from everyflop.models.loading.in_place import Reloader
 from tests.adapters import save_adapter
 from tests.engine.common import exactly, open_llm, run
+from tests.models.gguf.files import write_model
 from tests.oracle import greedy, load_oracle
 from tests.parallel.common import sizes, threaded_llm
 from tests.rollouts.common import INPROC, PROMPT, answer, assert_from, update, weights_in
@@ -227,6 +228,17 @@ def test_no_rank_changes_unless_all_can(old, new, old_oracle, new_oracle, shape)
         llm.sleep(1)
         llm.wake_up()
         assert_from(new_oracle, *answer(llm))
+
+
+def test_a_gguf_model_sleeps_and_takes_no_update(tmp_path):
+    llm = open_llm(write_model(tmp_path, "llama", {"": "Q8_0"}), enable_sleep_mode=True, **INPROC)
+    before = answer(llm)
+    with pytest.raises(InputError, match="GGUF"):
+        update(llm, weights_in(tmp_path))
+    llm.sleep(2)
+    llm.wake_up()
+    llm.collective_rpc("reload_weights")
+    assert answer(llm) == before
 
 
 def test_each_feature_names_its_flag(old):

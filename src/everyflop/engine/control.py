@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from pathlib import Path
 from typing import assert_never
 
 from everyflop.core.config import EngineConfig
@@ -12,6 +13,7 @@ from everyflop.engine.control_commands import SLEEP_TAGS, AnyControl, ControlSta
 from everyflop.engine.intake import Intake
 from everyflop.engine.rank_weights import RankWeights
 from everyflop.engine.startup import Started
+from everyflop.models.gguf.file import is_gguf
 from everyflop.scheduler.scheduler import Scheduler
 
 _SCHEDULING = "scheduling"
@@ -93,6 +95,8 @@ class Control:
         state = self.state
         if not self._can_reload:
             raise InputError("Changing the weights needs --weight-transfer-config or --enable-sleep-mode.")
+        if folder != self._own_folder and any(is_gguf(Path(each)) for each in (self._own_folder, folder) if each):
+            raise InputError("A GGUF file can only be read again by the engine that it started. Train on safetensors.")
         if "weights" in state.asleep:
             raise InputError("The weights are asleep. Wake them first, with the tag weights.")
         source = folder and (folder, self._config.load_format if folder == self._own_folder else "auto")

@@ -91,7 +91,7 @@ def _route(line: str, summary: str, gate: _Gate, body_type: type | None = None) 
 
 
 def _read(data: bytes, body_type: type) -> Any:
-    return decode_body(data.strip() or b"{}", body_type)
+    return decode_body(data or b"{}", body_type)
 
 
 def _control(request: web.Request) -> AsyncControl:

@@ -123,7 +123,7 @@ class ModuleLoader:
                 matrix = self.quantized_matrix(module, rows, columns, format_)
                 if matrix.remark:
                     self._remark(module, matrix.remark)
-                if self.options.reloadable and module not in self._stored_forms:
+                if self.options.reloadable and matrix.scale is not None and module not in self._stored_forms:
                     self._stored_forms[module] = StoredForm.of(matrix)
                 return self._for_chip(matrix, format_)
             if form := self._stored_forms.get(module):
