@@ -94,3 +94,13 @@ def test_ambiguous_model_and_bad_url_are_refused():
         client(RemoteGenerator, url, model=None)(CHATS, 9)
     with pytest.raises(InputError, match="not a URL"):
         client(RemoteGenerator, "no-scheme/v1")
+
+
+def test_endpoint_that_knows_no_template_options_is_asked_without():
+    def respond(path, body):
+        return (400, "Unrecognized request argument") if "chat_template_kwargs" in body else (200, COMPLETION)
+
+    with endpoint(respond) as (url, seen):
+        generator = client(RemoteGenerator, url)
+        assert generator(CHATS, 9) + generator(CHATS, 9) == ["Hi.", "Hi."]
+    assert ["chat_template_kwargs" in body for _, body, _ in seen] == [True, False, False]

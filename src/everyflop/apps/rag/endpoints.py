@@ -12,6 +12,7 @@ import httpx
 import numpy as np
 import tenacity
 
+from everyflop.apps.rag.text.drafts import WITHOUT_REASONING, draft_in
 from everyflop.core.errors import EveryflopError, InputError
 
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
@@ -109,16 +110,25 @@ def _in_order(rows: list[dict[str, Any]], count: int, value: Callable[[dict[str,
 
 
 class RemoteGenerator(Endpoint):
+    # OpenAI refuses fields that it does not know.
+    _takes_template_kwargs = True
+
     def __call__(self, chats: Sequence[list[dict[str, str]]], max_tokens: int) -> list[str]:
         settings = {"model": self.name, "max_tokens": max_tokens, "temperature": 0}
-
-        def complete(messages: list[dict[str, str]]) -> str:
-            with self._reply("/chat/completions", {**settings, "messages": messages}) as reply:
-                # A reasoning model's server may leave its thoughts in the content.
-                return (reply["choices"][0]["message"]["content"] or "").rpartition("</think>")[2].strip()
-
         with ThreadPoolExecutor(_CONCURRENT_REQUESTS) as pool:
-            return list(pool.map(complete, chats))
+            return list(pool.map(self._complete, [{**settings, "messages": chat} for chat in chats]))
+
+    def _complete(self, body: dict[str, Any]) -> str:
+        extra = {"chat_template_kwargs": WITHOUT_REASONING} if self._takes_template_kwargs else {}
+        try:
+            with self._reply("/chat/completions", body | extra) as reply:
+                choice = reply["choices"][0]
+                return draft_in(choice["message"]["content"] or "", choice.get("finish_reason"))
+        except EndpointError as error:
+            if not extra or error.status not in (400, 422):
+                raise
+        self._takes_template_kwargs = False
+        return self._complete(body)
 
 
 class RemoteEmbedder(Endpoint):

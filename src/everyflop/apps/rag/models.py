@@ -10,6 +10,7 @@ import numpy as np
 from everyflop.apps.rag import settings as defaults
 from everyflop.apps.rag.records import ENGLISH, Reading
 from everyflop.apps.rag.settings import Settings
+from everyflop.apps.rag.text.drafts import WITHOUT_REASONING, draft_in
 
 Chat = list[dict[str, str]]
 ScorePairs = Callable[[Sequence[tuple[str, str]]], list[float]]
@@ -60,8 +61,8 @@ class LocalGenerator:
 
         # The default's full context would need more KV cache than most cards have.
         limits = {"max_model_len": 16_384} if self.name == defaults.GENERATOR_MODEL else {}
-        # The encoders share the device, so the engine must not take it all.
-        return LLM(self.name, device=self._device, gpu_memory_utilization=0.6, max_num_seqs=32, **limits)
+        # The encoders share the device, and some load later. Questions come one at a time, so one context is enough.
+        return LLM(self.name, device=self._device, gpu_memory_utilization=0.6, max_num_seqs=1, **limits)
 
     def __call__(self, chats: Sequence[Chat], max_tokens: int) -> list[str]:
         from everyflop import SamplingParams
@@ -69,8 +70,8 @@ class LocalGenerator:
         if not chats:
             return []
         params = SamplingParams(temperature=0, max_tokens=max_tokens)
-        results = self._llm.chat(list(chats), params, use_tqdm=False)
-        return [result.outputs[0].text.rpartition("</think>")[2].strip() for result in results]
+        results = self._llm.chat(list(chats), params, use_tqdm=False, chat_template_kwargs=WITHOUT_REASONING)
+        return [draft_in(result.outputs[0].text, result.outputs[0].finish_reason) for result in results]
 
 
 def open_embedders(settings: Settings, stored_model: str | None) -> tuple[Any, Any]:

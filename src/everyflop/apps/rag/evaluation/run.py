@@ -8,12 +8,9 @@ from everyflop.apps.rag.indexing import index_document
 from everyflop.apps.rag.models import Embedders, Generate
 from everyflop.apps.rag.pipeline import DRAFTED_FROM, Inquiry, Pipeline, compose
 from everyflop.apps.rag.records import Section
-from everyflop.apps.rag.settings import Settings
 from everyflop.apps.rag.store import Store
 from everyflop.apps.rag.text.words import words
 from everyflop.support.progress import track
-
-_VERDICT_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -59,8 +56,5 @@ def _baselines(generate: Generate, part: Inquiry, max_tokens: int) -> tuple[str,
     draft = generate([chat], max_tokens)[0] if part.draft is None else part.draft
     if is_refusal(draft):
         return "", False
-    # Only the first word counts, but a limit that was raised is for a model that reasons before it.
-    (verdict,) = generate(
-        [judging_chat(chat, draft)], max_tokens if max_tokens > Settings.max_tokens else _VERDICT_TOKENS
-    )
+    (verdict,) = generate([judging_chat(chat, draft)], max_tokens)
     return draft, words(verdict)[:1] == ["yes"]
