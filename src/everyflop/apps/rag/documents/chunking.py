@@ -14,6 +14,8 @@ from everyflop.apps.rag.text.blocks import blocks, parents, sentences
 MAX_CHUNK_CHARS = 1000
 # A chunk at least this long ends where its paragraph does.
 _ENOUGH_CHARS = 500
+# Half a paragraph often lacks its subject. This much still fits the models' 512 tokens.
+MAX_PARAGRAPH_CHARS = 1700
 
 
 def chunk(section: Section) -> Iterator[Section]:
@@ -27,6 +29,11 @@ def chunk(section: Section) -> Iterator[Section]:
         piece = text[start:end]
         lines = section.lines[line : line + piece.count("\n") + 1]
         yield replace(section, text=piece, lines=lines, page=section.page and (lines[0] if lines else section.page))
+
+
+def _size(text: str) -> int:
+    is_one_paragraph = len(text) <= MAX_PARAGRAPH_CHARS and "\n\n" not in text.strip()
+    return min(len(text), MAX_CHUNK_CHARS) if is_one_paragraph else len(text)
 
 
 def _chunk_spans(section: Section) -> Iterator[tuple[int, int]]:
@@ -50,7 +57,7 @@ def _chunk_spans(section: Section) -> Iterator[tuple[int, int]]:
     def in_text(offset: int) -> int:
         return offset + shifts[bisect_right(shifts, offset, key=lambda shift: shift[0]) - 1][1]
 
-    splitter = TextSplitter((_ENOUGH_CHARS, MAX_CHUNK_CHARS))
+    splitter = TextSplitter.from_callback(_size, (_ENOUGH_CHARS, MAX_CHUNK_CHARS))
     for at, piece in splitter.chunk_indices("".join(pieces)):
         start, end = in_text(at), in_text(at + len(piece) - 1) + 1
         indent = text[max(start - 40, 0) : start].rpartition("\n")
