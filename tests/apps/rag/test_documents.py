@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from everyflop.apps.rag.documents import reading, word
-from everyflop.apps.rag.documents.chunking import MAX_CHUNK_CHARS, chunk
+from everyflop.apps.rag.documents.chunking import MAX_CHUNK_CHARS, MAX_PARAGRAPH_CHARS, chunk
 from everyflop.apps.rag.documents.unreadable import UnreadableError
 from everyflop.apps.rag.records import Section
 from everyflop.apps.rag.text.blocks import sentence_spans
@@ -27,6 +27,15 @@ def locate(sections, needle):
 def test_text_reads_the_same_however_it_was_saved(encoding, newline, suffix):
     data = "A menu.\n\nThe café’s “soup” costs €4.\n".replace("\n", newline).encode(encoding)
     assert locate(read_document(suffix, data), "The café’s “soup” costs €4.") == ("", None, 3)
+
+
+def test_long_paragraph_stays_whole_but_takes_no_other_with_it():
+    paragraph = ("The pump moves water. " * 70).strip()
+    assert [piece.text for piece in chunk(Section(f"{paragraph}\n\nIt is blue."))] == [paragraph, "It is blue."]
+
+
+def test_footnote_marks_are_not_text():
+    assert plain("The keyholder[^1] locks up.") == "The keyholder locks up."
 
 
 def test_colour_codes_are_not_text():
@@ -144,7 +153,7 @@ def test_chunks_are_bounded_slices_that_lose_nothing_and_know_their_lines(pieces
     chunks = list(chunk(Section(text, lines=tuple(range(1, len(rows) + 1)))))
     for piece in chunks:
         assert 0 < len(piece.text) <= 2 * MAX_CHUNK_CHARS
-        assert len("".join(piece.text.split())) <= MAX_CHUNK_CHARS
+        assert len("".join(piece.text.split())) <= (MAX_CHUNK_CHARS if "\n\n" in piece.text else MAX_PARAGRAPH_CHARS)
         assert piece.text in text
         assert all(row in rows[line - 1] for line, row in zip(piece.lines, piece.text.split("\n"), strict=True))
     kept = iter("".join(piece.text for piece in chunks))

@@ -82,6 +82,15 @@ def test_reranking_gives_logits_from_either_dialect():
     assert (seen[1][1]["query"], seen[1][1]["passages"]) == ({"text": "q"}, [{"text": "a"}, {"text": "b"}])
 
 
+def test_logits_that_look_like_probabilities_stay_logits():
+    def respond(path, body):
+        scores = [0.25, 0.75] if body["query"] == "q" else [9, -11]
+        return 200, {"results": [{"index": at, "relevance_score": score} for at, score in enumerate(scores)]}
+
+    with endpoint(respond) as (url, _):
+        assert client(RemoteReranker, url)([("q", "a"), ("q", "b")]) == [0.25, 0.75]
+
+
 def test_generators_key_goes_to_no_other_endpoint():
     with endpoint(lambda path, body: embeddings_reply(body)) as (url, seen):
         open_embedders(Settings(api_key="key", embedding_base_url=url), "m")[0](["ant"], queries=True)

@@ -3,6 +3,7 @@ import pytest
 from everyflop.apps.rag.answering.planning import plan
 from everyflop.apps.rag.records import Reading
 from everyflop.apps.rag.text.statements import statement
+from everyflop.apps.rag.text.words import Vocabulary
 from everyflop.core.errors import InputError
 from tests.apps.rag.stand_ins import models, pipeline_over
 
@@ -49,9 +50,7 @@ def test_confident_draft_without_the_readers_support_is_refused(tmp_path):
     assert (answer.answer, answer.abstained, answer.citations) == (None, True, [])
 
 
-@pytest.mark.parametrize(
-    ("entailment", "threshold", "abstained"), [(0.99, 9, False), (0.99, 11, True), (0.01, 9, True)]
-)
+@pytest.mark.parametrize(("entailment", "threshold", "abstained"), [(0.99, 7, False), (0.99, 9, True), (0.01, 7, True)])
 def test_both_validators_count_towards_the_threshold(tmp_path, entailment, threshold, abstained):
     assert ask(tmp_path, threshold=threshold, entail=lambda pairs: [entailment] * len(pairs)).abstained is abstained
 
@@ -85,6 +84,7 @@ def test_span_that_stops_inside_a_number_is_widened(tmp_path):
         ("Croissants are baked at 190 degrees for 18 minutes.", "How long are baguettes baked?", "18 minutes"),
         ("Croissants are baked for 18 minutes. Baguettes sell well.", "How long are baguettes baked?", "18 minutes"),
         ("Plan | Monthly | Yearly\n\nTeam | 29 | 290", "What is Team's yearly price?", "29"),
+        ("- Plumbing: $82\n- HVAC Technician: $78", "What does an HVAC plumber charge?", "$78"),
         ("Gate 3 opens at nine.", "When does gate 4 open?", "nine"),
         ("Ada's phone number is 555-0100.", "What is her phone number?", "555-0100"),
     ],
@@ -92,6 +92,32 @@ def test_span_that_stops_inside_a_number_is_widened(tmp_path):
 def test_confident_reading_about_something_else_is_refused(tmp_path, text, question, span):
     chosen = models({question: span}, entail=lambda pairs: [0.01 if "baked" in text else 0.99] * len(pairs))
     assert pipeline_over(tmp_path, {"a.md": text}, chosen).ask(question).abstained
+
+
+def test_reworded_question_is_judged_on_the_sentence_alone_too(tmp_path):
+    question, text = "What was the aim of the voyage?", "It rained for weeks. The expedition sailed to map the coast."
+
+    def entail(pairs):
+        return [0.01 if "rained" in premise else 0.99 for premise, _ in pairs]
+
+    chosen = models({question: "to map the coast"}, entail=entail)
+    assert pipeline_over(tmp_path, {"a.md": text}, chosen).ask(question).answer == "to map the coast"
+
+
+def test_passage_that_lacks_the_subject_cannot_vouch_for_a_sentence(tmp_path):
+    question, text = "How hot is bread baked?", "Croissants are baked at 190 degrees. Pretzels are sold on Fridays."
+
+    def entail(pairs):
+        return [0.95 if "Pretzels" in premise else 0.1 for premise, _ in pairs]
+
+    chosen = models({question: "190 degrees"}, entail=entail)
+    assert pipeline_over(tmp_path, {"a.md": text}, chosen).ask(question).abstained
+
+
+@pytest.mark.parametrize(("asked", "written"), [("3rd", "third"), ("sixteenth", "16th"), ("mongke", "Möngke")])
+def test_ordinals_and_accents_are_spellings_of_one_word(asked, written):
+    assert asked in Vocabulary(written, "en")
+    assert "4th" not in Vocabulary(written, "en")
 
 
 def test_yes_or_no_is_answered_by_the_quote(tmp_path):

@@ -8,10 +8,14 @@ import sys
 import httpx
 import pytest
 
-from everyflop.apps.rag.settings import EMBEDDING_MODEL
+from everyflop.apps.rag.endpoints import RemoteEmbedder, RemoteReranker
+from everyflop.apps.rag.indexing import index_paths
+from everyflop.apps.rag.opening import open_for_indexing, open_pipeline
+from everyflop.apps.rag.settings import EMBEDDING_MODEL, RERANK_MODEL, Settings
 from everyflop.core.errors import ModelError
 from tests.apps.rag import samples
 from tests.apps.rag.stand_ins import embeddings_reply, endpoint, share_found
+from tests.server.running import running_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -106,6 +110,27 @@ def test_conversation_on_remote_endpoints_keeps_only_the_claims_that_its_quotes_
     assert answers == [next(iter(drafts.values())), None, None, None, "The head baker is Anna Berg."]
     keys = {(path, headers["Authorization"][-1]) for path, _, headers in seen}
     assert keys == {("/v1/embeddings", "e"), ("/v1/rerank", "r"), ("/v1/chat/completions", "g")}
+
+
+def test_everyflop_serve_embeds_and_reranks_as_the_local_models_do(tmp_path):
+    from everyflop.apps.rag.encoders import Embedder, Reranker
+
+    question, long = "How long does the warranty on the Kestrel pump last?", f"{BAKING} " * 60
+    with running_server(EMBEDDING_MODEL) as embedding, running_server(RERANK_MODEL) as reranking:
+        texts = [WARRANTY, PEOPLE]
+        vectors = RemoteEmbedder(embedding.url, None, None, 120, 0)([*texts, long], queries=False)
+        assert vectors[:2] == pytest.approx(Embedder(EMBEDDING_MODEL, "cpu")(texts, queries=False), abs=1e-4)
+        pairs = [(question, text) for text in (*texts, long)]
+        scores = RemoteReranker(reranking.url, None, None, 120, 0)(pairs)
+        assert scores == pytest.approx(Reranker(RERANK_MODEL, "cpu")(pairs), abs=1e-3)
+
+        settings = Settings(embedding_base_url=embedding.url, rerank_base_url=reranking.url, device="cpu")
+        (tmp_path / "a.md").write_text(f"# Pump\n\n{WARRANTY}\n\n# Baking\n\n{BAKING}")
+        with open_for_indexing(tmp_path / "store", settings) as opened:
+            index_paths([tmp_path / "a.md"], *opened)
+        with open_pipeline(tmp_path / "store", settings) as pipeline:
+            assert "30 months" in pipeline.ask(question).answer
+            assert pipeline.ask("How long are baguettes baked?").abstained
 
 
 def test_batching_changes_no_vector_and_a_model_without_a_readers_head_is_refused():

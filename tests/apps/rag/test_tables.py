@@ -142,3 +142,15 @@ def test_no_question_gets_another_cell(tmp_path):
         column = 1 + number % 4
         question = f"What is the {header[column].lower()} of {row[0].lower()}?"
         assert ask(question).answer == f"{row[0]} – {header[column]}: {row[column]}"
+
+
+def test_row_named_in_full_beats_one_with_the_same_words_strewn_over_it(tmp_path):
+    rows = [["Leave", "Paid?", "Notes"], ["Sick Leave", "Paid", "Needs a medical note"], ["Medical Leave", "No", "-"]]
+    answer = pipeline_over(tmp_path, {"a.md": markdown(rows)}, models()).ask("Is medical leave paid?")
+    assert answer.answer == "Medical Leave – Paid?: No"
+
+
+def test_who_is_answered_by_a_name_in_two_cells(tmp_path):
+    files = {"a.csv": "Firstname,Lastname,Role\nEva,Roth,Baker\nTom,Weiss,Driver\n"}
+    answer = pipeline_over(tmp_path, files, models()).ask("Who is the driver?")
+    assert answer.answer == "Driver – Firstname: Tom; Lastname: Weiss"

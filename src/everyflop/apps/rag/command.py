@@ -39,7 +39,7 @@ _ANSWERING_HELP = {
     "model": f"The generator. Default: the endpoint's only model; or {GENERATOR_MODEL} on a GPU, and none on a CPU.",
     "base_url": "Generate on this OpenAI-compatible or NIM endpoint.",
     "api_key": "Sent to --base-url only.",
-    "max_tokens": "The longest draft. Raise it for a model that reasons first.",
+    "max_tokens": "The longest draft. Raise it for a model that always reasons first.",
     "rerank_model": f"Default: {RERANK_MODEL}, or the endpoint's only model.",
     "rerank_base_url": "Rerank on this endpoint.",
     "rerank_api_key": "Sent to --rerank-base-url only.",

@@ -1,9 +1,10 @@
 """Generation, embedding and reranking on OpenAI-compatible and NVIDIA NIM servers."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -18,6 +19,10 @@ from everyflop.core.errors import EveryflopError, InputError
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _MAX_WAIT_S = 30
 _CONCURRENT_REQUESTS = 8
+_TOO_LONG = re.compile("truncate_prompt_tokens|maximum context length|maximum model length")
+# Sent only after a refusal, because OpenAI and Cohere refuse fields that they do not know.
+_TRUNCATION = {"truncate_prompt_tokens": -1}
+_PROBE = "What is the capital of France?", ["Paris is the capital of France.", "Knead the dough well."]
 
 
 class EndpointError(EveryflopError):
@@ -54,6 +59,7 @@ class Endpoint:
         self._url = url.copy_with(path="/v1") if url.path == "/" else url
         self._named_model = model
         self._retries = retries
+        self._truncation: dict[str, int] = {}
         self._client = httpx.Client(
             timeout=timeout_s, headers={"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
@@ -100,6 +106,19 @@ class Endpoint:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise EndpointError(f"{place} gave a reply that cannot be used: {response.text[:200]!r}") from error
 
+    @contextmanager
+    def _truncating_reply(self, route: str, body: dict[str, Any]) -> Iterator[Any]:
+        """everyflop and vLLM refuse a text past the model's context unless told to cut it, as a local model does."""
+        with ExitStack() as stack:
+            try:
+                reply = stack.enter_context(self._reply(route, body | self._truncation))
+            except EndpointError as error:
+                if self._truncation or error.status != 400 or not _TOO_LONG.search(str(error)):
+                    raise
+                reply = stack.enter_context(self._reply(route, body | _TRUNCATION))
+                self._truncation = _TRUNCATION
+            yield reply
+
 
 def _in_order(rows: list[dict[str, Any]], count: int, value: Callable[[dict[str, Any]], Any]) -> np.ndarray:
     by_index = {row["index"]: value(row) for row in rows}
@@ -140,7 +159,7 @@ class RemoteEmbedder(Endpoint):
         if self._wants_input_type:
             body |= {"input_type": "query" if queries else "passage", "truncate": "END"}
         try:
-            with self._reply("/embeddings", body) as reply:
+            with self._truncating_reply("/embeddings", body) as reply:
                 vectors = _in_order(reply["data"], len(texts), lambda row: row["embedding"])
                 return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
         except EndpointError as error:
@@ -161,13 +180,21 @@ class RemoteReranker(Endpoint):
             scores += self._score(query, [text for _, text in group])
         return scores
 
+    @cached_property
+    def _gives_probabilities(self) -> bool:
+        """Logits can all lie between 0 and 1 by chance, but not those of a clear hit and a clear miss."""
+        return _are_shares(self._rerank(*_PROBE))
+
+    def _rerank(self, query: str, texts: list[str]) -> list[float]:
+        with self._truncating_reply("/rerank", {"model": self.name, "query": query, "documents": texts}) as reply:
+            return _in_order(reply["results"], len(texts), lambda row: row["relevance_score"]).tolist()
+
     def _score(self, query: str, texts: list[str]) -> list[float]:
         model = {"model": self.name}
         if not self._is_nim:
             try:
-                with self._reply("/rerank", {**model, "query": query, "documents": texts}) as reply:
-                    scores = _in_order(reply["results"], len(texts), lambda row: row["relevance_score"]).tolist()
-                return list(map(_logit, scores)) if all(0 <= score <= 1 for score in scores) else scores
+                scores = self._rerank(query, texts)
+                return list(map(_logit, scores)) if _are_shares(scores) and self._gives_probabilities else scores
             except EndpointError as error:
                 if error.status != 404:
                     raise
@@ -181,6 +208,10 @@ class RemoteReranker(Endpoint):
             raise not_found if error.status == 404 and not self._is_nim else error from None
         self._is_nim = True
         return scores
+
+
+def _are_shares(scores: list[float]) -> bool:
+    return all(0 <= score <= 1 for score in scores)
 
 
 def _logit(probability: float) -> float:

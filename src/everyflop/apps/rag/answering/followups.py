@@ -16,6 +16,8 @@ _MAX_ANSWER_CHARS = 2000
 _MAX_PHRASE_WORDS = 4
 _CAPITALISED = r"[^\Wa-zß-ÿ\d_][^\W\d_]+(?:[-'’][^\W\d_]{2,})*"
 _NAME = re.compile(rf"\b{_CAPITALISED}(?: (?:(?:van|von|de[lr]?|du|da|[A-Z]\.) )?{_CAPITALISED})*\b(?![\w ]*:)")
+# A table may hold one person's name in two cells.
+_SURNAME_CELL = re.compile(r"; (?:(?:last|family)[ _]?name|surname|nachname): ", re.IGNORECASE)
 _POSSESSIVE = re.compile(r"his|hers|its|their|her(?= \w)|ihre?\w?|seine?\w?", re.IGNORECASE)
 # "How long does it take to ...", "Is it possible to ...": this "it" stands for nothing.
 _EMPTY_IT = re.compile(r"\bit(?: \w+){1,3} (?:to|that|if|when|for \w+ to) \w", re.IGNORECASE)
@@ -34,10 +36,10 @@ def understand(text: str, history: Sequence[Turn], embed: Embed) -> Understandin
     if history:
         last = history[-1]
         earlier = _last_part(last)
-        if last.clarification and _is_fragment(question) and (pronoun := _dangling_pronoun(earlier)):
-            return Understanding(_replaced(earlier, pronoun, text.strip(" .!?")))
         opening = re.match(rf"\W*(?:{earlier.grammar.ellipsis})\b[ ,]*", question.text, re.IGNORECASE)
         rest = question.text[opening.end() :] if opening else ""
+        if last.clarification and _is_fragment(question) and (pronoun := _dangling_pronoun(earlier)):
+            return Understanding(_replaced(earlier, pronoun, (rest or text).strip(" .!?")))
         if words(rest) and _is_fragment(parse_question(rest)) and not _dangling_pronoun(parse_question(rest)):
             return Understanding(_varied(earlier, rest.strip(" .!?"), embed))
         if words(rest):
@@ -120,11 +122,8 @@ def _referents(turn: Turn, is_person: bool) -> list[str]:
         return []
     if is_person:
         asked = _names(question.text, question.grammar)
-        given = [
-            name
-            for name in _names((turn.answer or "")[:_MAX_ANSWER_CHARS], question.grammar)
-            if name not in question.text
-        ]
+        answer = _SURNAME_CELL.sub(" ", (turn.answer or "")[:_MAX_ANSWER_CHARS])
+        given = [name for name in _names(answer, question.grammar) if name not in question.text]
         if question.kind is Kind.PERSON:
             # After "Who is Ada's manager?", "she" may be either.
             return given + [name for name in asked if given and re.search(rf"{re.escape(name)}['’]s", question.text)]
@@ -217,7 +216,10 @@ def _varied(earlier: Question, phrase: str, embed: Embed) -> str:
 
     best = spans[max(range(len(spans)), key=fit)]
     article = re.compile(rf"\b(?:{grammar.article}) $", re.IGNORECASE)
-    old, new = article.search(text[: best.start]), article.search(phrase.removesuffix(core))
+    new = article.search(phrase.removesuffix(core))
+    if new and new[0].lower() in ("a ", "an "):  # "A plumber" is no kind of "an HVAC technician", but another thing.
+        best = Span(min(run[0].start for run in _runs(earlier, at_verbs=True) if run[-1].end > best.start), best.end)
+    old = article.search(text[: best.start])
     return (
         text[: old.start() if old and new else best.start] + (new[0] if old and new else "") + core + text[best.end :]
     )

@@ -8,10 +8,10 @@ from everyflop.apps.rag.answering.evidence import Sentence, sentences_of
 from everyflop.apps.rag.answering.subject import absent_terms, entails, is_another_kind, missing_terms
 from everyflop.apps.rag.models import Models, Read
 from everyflop.apps.rag.records import ENGLISH, Finding, Hit, Span
-from everyflop.apps.rag.text.blocks import LABEL, trim
+from everyflop.apps.rag.text.blocks import ITEM, LABEL, trim
 from everyflop.apps.rag.text.grammars import Kind, find, keywords
 from everyflop.apps.rag.text.markup import plain_view
-from everyflop.apps.rag.text.questions import Question
+from everyflop.apps.rag.text.questions import Question, Term
 from everyflop.apps.rag.text.statements import statement
 from everyflop.apps.rag.text.words import has_digit, has_number, words
 from everyflop.apps.rag.tracing import stage
@@ -167,25 +167,41 @@ def _by_reader(models: Models, question: Question, candidate: _Candidate, suppor
     repeats = not question.vocabulary(question.text, sentence.passage.language).lacking(words(answer))
     if repeats and " or " not in question.text:
         return None
+    if _names_another_item(question, sentence, missing):
+        return None
     if any(has_digit(term.word) for term in absent) or (
         margin < _EXACT_MARGIN and not _could_answer(question, sentence)
     ):
         return None
     is_english = question.grammar.language == ENGLISH
     hypothesis = statement(question.text, answer) if is_english else f"{question.text} {answer}"
-    is_entailed = entails(models, sentence, hypothesis, whole_passage=bool(missing))
-    if not missing:
-        support += 2 * is_entailed
-    elif not is_entailed and not (margin >= _SURE_MARGIN and all(term.is_loose for term in missing)):
+    lacks_a_noun = any(not term.is_loose for term in absent)
+    # The rest of the passage can supply only the words that it has.
+    is_further_off = len(absent) < len(missing) or (bool(absent) and not lacks_a_noun)
+    if entails(models, sentence, hypothesis, whole_passage=is_further_off):
+        lift = 2 if not missing else 0 if lacks_a_noun else 1
+        support = max(support, min(support + lift, _EXACT_MARGIN))
+    elif not missing or (margin >= _SURE_MARGIN and all(term.is_loose for term in missing)):
+        support = min(support, _EXACT_MARGIN)
+    else:
         return None
     if absent:
         if is_another_kind(models, question, sentence, absent):
             return None
-        support += min(relevance, 0) / 2 - any(not term.is_loose for term in absent)
-    needs_sentence = question.kind in (Kind.STEPS, Kind.REASON) or margin < _EXACT_MARGIN or _label_of(sentence)
+        support += min(relevance, 0) / 2
+    needs_sentence = question.kind in (Kind.STEPS, Kind.REASON) or margin < _SURE_MARGIN or _label_of(sentence)
     if needs_sentence and len(sentence.shown.split()) <= _MAX_SHOWN_WORDS:
         answer = sentence.shown
     return Finding((sentence.passage.cite(sentence.span, answer),), support)
+
+
+def _names_another_item(question: Question, sentence: Sentence, missing: Sequence[Term]) -> bool:
+    """In a list of "Plumber: $82" and "Roofer: $78", a word of one item's label says nothing of the next item."""
+    items = [each for each in sentences_of(sentence.passage) if ITEM.match(each.text) and _label_of(each)]
+    if not any(each.span == sentence.span for each in items):
+        return False
+    labels = question.vocabulary(" ".join(map(_label_of, items)), sentence.passage.language)
+    return any(term.word in labels for term in missing if not term.is_loose)
 
 
 def _label_of(sentence: Sentence) -> str:

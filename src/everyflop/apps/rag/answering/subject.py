@@ -26,13 +26,14 @@ def absent_terms(question: Question, sentence: Sentence) -> list[Term]:
 
 
 def entails(models: Models, sentence: Sentence, hypothesis: str, *, whole_passage: bool = False) -> bool:
-    """Judged on the sentence, the one before it and its headings. A pronoun may need the rest of the passage."""
-    near = sentence.premise(1)
-    whole = f"{sentence.passage.heading}. {plain(sentence.passage.text)}".removeprefix(". ")
+    """Judged on the sentence under its headings, with the one before it and without, since that may mislead the model.
+    A pronoun may need the rest of the passage."""
+    bars = dict.fromkeys((sentence.premise(1), sentence.premise(0)), ENTAILED)
+    if whole_passage:
+        whole = f"{sentence.passage.heading}. {plain(sentence.passage.text)}".removeprefix(". ")
+        bars.setdefault(whole, _ENTAILED_BY_PASSAGE)
     with stage("entail"):
-        if models.entail([(near, hypothesis)])[0] >= ENTAILED:
-            return True
-        return whole_passage and whole != near and models.entail([(whole, hypothesis)])[0] >= _ENTAILED_BY_PASSAGE
+        return any(models.entail([(premise, hypothesis)])[0] >= bar for premise, bar in bars.items())
 
 
 def is_another_kind(models: Models, question: Question, sentence: Sentence, absent: Sequence[Term]) -> bool:
@@ -44,6 +45,8 @@ def is_another_kind(models: Models, question: Question, sentence: Sentence, abse
     tokens = list(WORD.finditer(premise))
     for term, head in pairwise(question.terms):
         if term not in absent or term.is_loose or head in absent or question.text[term.end : head.start] != " ":
+            continue
+        if head.is_loose or (head.is_name and not term.is_name):  # A subject and its verb, or a verb and its object.
             continue
         noun = question.vocabulary(head.word, sentence.passage.language)
         rivals = [

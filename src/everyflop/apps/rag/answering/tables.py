@@ -29,7 +29,8 @@ _COMPARING = re.compile(
     r"(?!inter|requ|harv|sugg|invest)\w{3,}est|most|least|more|less|fewer|best|worst|average|sum|total|\w{3,}ste[nrs]?|than|next"
 )
 _COLUMNS_BY_KIND = {
-    Kind.PERSON: "name contact owner person author manager responsible lead who supplier",
+    Kind.PERSON: "name firstname lastname surname vorname nachname contact owner person author manager responsible"
+    " lead who supplier",
     Kind.PLACE: "location address city place room site country region office building where ort adresse raum",
 }
 
@@ -43,10 +44,12 @@ class _Match:
     naming: tuple[Term, ...]
     rest: tuple[Term, ...]
     unexplained: tuple[Term, ...]
+    words_in_whole_cells: int
 
     @property
     def rank(self) -> tuple[int, int, int]:
-        return -len(self.unexplained), sum(share == 1 for share in self.named.values()), len(self.naming)
+        """A cell that is named in full counts for more than the same words strewn over others."""
+        return -len(self.unexplained), self.words_in_whole_cells, len(self.naming)
 
 
 def answer_from_tables(store: Store, models: Models, question: Question, hits: Sequence[Hit]) -> Finding | None:
@@ -115,9 +118,8 @@ def _match(question: Question, row: Passage) -> _Match | None:
     shares = {column: share(column, positions) for column, positions in sorted(named.items())}
     rest = tuple(terms[at] for at in sorted(free))
     known = [question.vocabulary(row.heading, row.language), *headings]
-    return _Match(
-        row, shares, naming, rest, tuple(term for term in rest if not any(term.word in each for each in known))
-    )
+    unexplained = tuple(term for term in rest if not any(term.word in each for each in known))
+    return _Match(row, shares, naming, rest, unexplained, sum(len(named[at]) for at in named if shares[at] == 1))
 
 
 def _runs(flags: list[bool]) -> list[range]:

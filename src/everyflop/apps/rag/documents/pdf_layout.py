@@ -39,7 +39,8 @@ def _mended(text: str) -> str:
     text = re.sub("[\ufb00-\ufb06]", lambda match: unicodedata.normalize("NFKC", match[0]), text)
     # Word's bullets are private characters of a symbol font.
     text = re.sub(r"^(?:[\uf000-\uf8ff]|\(cid:\d+\)|•) ?", "• ", text)
-    return unicodedata.normalize("NFC", re.sub("[\ud800-\udfff\0]", "\ufffd", text))
+    # The number of a glyph that its font does not name must not pass for a figure.
+    return unicodedata.normalize("NFC", re.sub("[\ud800-\udfff\0]|\\(cid:\\d+\\)", "\ufffd", text))
 
 
 def page_elements(page: Any) -> list[Line | list[Row]]:

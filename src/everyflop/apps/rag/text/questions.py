@@ -7,13 +7,21 @@ from typing import NamedTuple
 
 from everyflop.apps.rag.records import ENGLISH
 from everyflop.apps.rag.text.grammars import Grammar, Kind, find, grammar_of
-from everyflop.apps.rag.text.words import WORD, Vocabulary, has_digit
+from everyflop.apps.rag.text.words import WORD, Vocabulary, has_digit, words
 
 _CAPITALISES_NOUNS = {"de"}
 _BEFORE_THE_LABEL_I = re.compile(
     r"(?:\b(?:type|tier|class|phase|level|part|stage|grade|category|model|group|zone|block|section|annex)|\s[A-Z]\w+) $"
 )
 _NO_ADVERB = re.compile(r"(?:dai|week|month|year|hour|quarter|annual|fami|\w*[bp])ly")
+# Past forms that are seldom a noun, and words that frame a question without naming what it is about.
+_LOOSE = frozenset(
+    words("""came became began brought chose drew fell grew held kept knew led met saw sent spoke stood taught told
+    understood went won wrote written known seen shown chosen drawn begun become
+    according besides however upon among against throughout despite since because although though whether ever just
+    even often sometimes other another such both either also famous notable important main major
+    name term word example people goal aim purpose reason result effect outcome significance way thing""")
+)
 
 
 class Term(NamedTuple):
@@ -82,7 +90,9 @@ def parse_question(text: str) -> Question:
     after_asking = asking.end() if asking else -1
     for index, term in enumerate(terms):
         if grammar.language == ENGLISH:
-            is_loose = _is_verb(text, terms, index) or _is_asked_class(text, terms, index, after_asking)
+            is_loose = (
+                term.word in _LOOSE or _is_verb(text, terms, index) or _is_asked_class(text, terms, index, after_asking)
+            )
         else:
             is_loose = grammar.language in _CAPITALISES_NOUNS and text[term.start].islower() and not text.islower()
         terms[index] = term._replace(is_loose=is_loose and not term.is_name)

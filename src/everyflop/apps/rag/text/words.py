@@ -25,6 +25,31 @@ _NUMBERS = {
 _DIGITS = {
     language: {word: str(number) for number, word in enumerate(names.split())} for language, names in _NUMBERS.items()
 }
+_ORDINALS = dict(
+    pair.split(":")
+    for pair in [
+        "1st:first",
+        "2nd:second",
+        "3rd:third",
+        "4th:fourth",
+        "5th:fifth",
+        "6th:sixth",
+        "7th:seventh",
+        "8th:eighth",
+        "9th:ninth",
+        "10th:tenth",
+        "11th:eleventh",
+        "12th:twelfth",
+        "13th:thirteenth",
+        "14th:fourteenth",
+        "15th:fifteenth",
+        "16th:sixteenth",
+        "17th:seventeenth",
+        "18th:eighteenth",
+        "19th:nineteenth",
+        "20th:twentieth",
+    ]
+)
 # Questions ask for a property in everyday words, and documents label it in their own.
 _SYNONYMS = {
     "en": (
@@ -102,6 +127,8 @@ def _stemmer(language: str) -> Stemmer.Stemmer | None:
 @lru_cache(1 << 16)
 def stem(word: str, language: str) -> str:
     """`word` is in lower case."""
+    if language == ENGLISH:  # Its stemmer takes an accented vowel for a consonant.
+        word = _ORDINALS.get(word) or _without_accents(word)
     if has_digit(word):
         return re.sub(r",(?=\d{3}\b)", "", word) if language == ENGLISH else word
     if word in _DIGITS.get(language, ()):
@@ -109,8 +136,11 @@ def stem(word: str, language: str) -> str:
     if language in _SYNONYMS and len(word) > 2:  # A stemmer alone does not get from "paid" to "pay".
         word = simplemma.lemmatize(word, language).lower()
     stemmer = _stemmer(language)
-    root = unicodedata.normalize("NFD", stemmer.stemWord(word) if stemmer else word)
-    return re.sub("[\u0300-\u036f]", "", root)
+    return _without_accents(stemmer.stemWord(word) if stemmer else word)
+
+
+def _without_accents(word: str) -> str:
+    return re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", word))
 
 
 @cache
