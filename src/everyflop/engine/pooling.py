@@ -40,7 +40,7 @@ class PoolingEngine:
         self._packer.waiting.append(job)
 
     def abort(self, request_id: int) -> None:
-        if (job := self._jobs.pop(request_id, None)) in self._packer.waiting:
+        if (job := self._jobs.pop(request_id, None)) and job in self._packer.waiting:
             self._packer.waiting.remove(job)
 
     def step(self) -> StepOutput:
@@ -54,7 +54,8 @@ class PoolingEngine:
             for job, first, end in shares:
                 job.rows.append(rows[: end - first].tobytes())
                 rows = rows[end - first :]
-                if end == len(job.lengths) and self._jobs.pop(job.id, None):
+                if end == len(job.lengths) and job.id in self._jobs:
+                    del self._jobs[job.id]
                     pooled[job.id] = b"".join(job.rows)
         return StepOutput(pooled=pooled)
 

@@ -91,7 +91,7 @@ class BatchRun:
         return msgspec.json.decode(to_json(exchange.whole(updates, generation.usage())))
 
     async def _pooled(self, kind: type[Pooling], request: BatchRequest) -> Any:
-        body = decode_body(json.dumps(request.body).encode(), kind.body_type)
+        body: Any = decode_body(json.dumps(request.body).encode(), kind.body_type)
         exchange = await asyncio.to_thread(kind, self._model, body)
         return msgspec.json.decode(to_json(exchange.answer(await self._engine.pool(exchange.tokenized))))
 

@@ -73,7 +73,8 @@ class ImagePrompts:
         sources = [prompt.sources[int(index)] for index in parts[1::3]]
         images = self._read(sources, overrides, limit, cut_side)
         # Each run is tokenised as one token. The user's own text may spell that token too, and takes no embedding.
-        texts, runs, seen = [parts[0]], {}, parts[0].count(token)
+        texts, seen = [parts[0]], parts[0].count(token)
+        runs: dict[int, tuple[int, int]] = {}
         for number, (image, kind, after) in enumerate(zip(images, parts[2::3], parts[3::3], strict=True)):
             if image is not None:
                 lengths = [piece for piece in image.pieces if isinstance(piece, int)]

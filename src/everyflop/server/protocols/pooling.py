@@ -167,8 +167,9 @@ class Score(Pooling):
 
     def sides(self) -> tuple[list[str], list[str]]:
         body = self.body
-        queries = next((one for one in (body.queries, body.text_1, body.data_1) if one is not None), [])
-        documents = next((one for one in (body.documents, body.items, body.text_2, body.data_2) if one is not None), [])
+        queries: Any = next((one for one in (body.queries, body.text_1, body.data_1) if one is not None), [])
+        others = body.documents, body.items, body.text_2, body.data_2
+        documents: Any = next((one for one in others if one is not None), [])
         return _listed(queries, "queries"), _listed(documents, "documents")
 
     def tokenize(self) -> Tokenized:
