@@ -68,6 +68,7 @@ def test_a_refusal_names_the_image_as_the_client_wrote_it(server):
     by_id = {"type": "input_image", "file_id": "file-1"}
     for path, body, words in (
         ("/v1/chat/completions", chat(*[image_part(WIDE)] * 4), "allows 3"),
+        ("/v1/chat/completions", chat(image_part(WIDE)) | {"mm_processor_kwargs": {"a": 1}}, "--mm-processor-kwargs"),
         (
             "/v1/responses",
             {"input": [{"role": "user", "content": [by_id]}], "instructions": "a"},

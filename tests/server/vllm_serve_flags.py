@@ -29,6 +29,7 @@ HONOURED = {
     "--enable-log-requests": "",
     "--allowed-local-media-path": "d", "--allowed-media-domains": "a.test b.test", "--language-model-only": "",
     "--limit-mm-per-prompt": "image=2", "--mm-processor-kwargs": """'{"a": 1}'""", "--mm-processor-cache-gb": "0",
+    "--runner": "pooling", "--convert": "embed", "--pooler-config": """'{"pooling_type": "CLS"}'""",
     "--exclude-tools-when-tool-choice-none": "", "--enable-prompt-embeds": "", "--kv-cache-memory-bytes": "1G",
     "--reasoning-config": """'{"reasoning_end_str": "Enough.</think>"}'""",
     "--logprobs-mode": "raw_logits", "--enable-sleep-mode": "", "--weight-transfer-config": "{}",
@@ -72,8 +73,8 @@ IGNORED = """
 REFUSED = """
     --headless --grpc --response-role= --tool-parser-plugin= --tool-server=
     --enable-server-load-tracking --tokens-only --fingerprint-mode= --fingerprint-value= --uds= --allow-credentials
-    --allowed-methods= --allowed-headers= --middleware= --runner= --convert= --hf-config-path= --quantization-config=
-    --enable-return-routed-experts --disable-sliding-window --pooler-config=
+    --allowed-methods= --allowed-headers= --middleware= --hf-config-path= --quantization-config=
+    --enable-return-routed-experts --disable-sliding-window
     --override-attention-dtype= --logits-processors=* --io-processor-plugin=
     --reasoning-parser-plugin= --nnodes,-n= --node-rank,-r= --device-ids= --prefill-context-parallel-size,-pcp=
     --data-parallel-rank,-dpn= --data-parallel-start-rank,-dpr= --data-parallel-size-local,-dpl=

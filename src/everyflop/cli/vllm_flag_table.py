@@ -96,8 +96,8 @@ _REFUSED = {
     "no plugin's code is run": """
         middleware= tool-parser-plugin= reasoning-parser-plugin= io-processor-plugin= logits-processors=*
         worker-cls=auto worker-extension-cls= scheduler-cls= model-class-overrides={} tool-server=""",
-    "only models that generate text are served": """
-        runner=auto|generate task=auto|generate convert=auto|none pooler-config= mm-encoder-only default-mm-loras=
+    "only models that generate text or pool it are served": """
+        mm-encoder-only default-mm-loras=
         diffusion-config= engram-config=""",
     "all weights stay on the GPU": "cpu-offload-gb=0|0.0 offload-group-size=0",
     "a rollout reports its tokens and logprobs, and is not replayed": """
@@ -145,6 +145,7 @@ FOREIGN_FLAGS = _entries(_IGNORED, refused=False) | _entries(_REFUSED, refused=T
 
 # Other spellings of a flag, or of one key of a JSON flag.
 ALIASES = {
+    "--override-pooler-config": "--pooler-config",
     "-h": "--help",
     "-q": "--quantization",
     "-n": "--nnodes",

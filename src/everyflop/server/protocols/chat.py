@@ -52,6 +52,7 @@ class ChatRequest(CompletionFields, kw_only=True):
     return_prompt_text: bool | None = None
     functions: list[Any] | None = None
     audio: Any = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class BatchChatRequest(ChatRequest, kw_only=True):
@@ -138,6 +139,9 @@ class Chat(ChoicesExchange):
             for conversation in conversations:
                 conversation.embeddings = take_embeddings(conversation.messages, model.info)
             job = model.chats_job(conversations, params, body.prompt_options(), chat_format_of(model, body))
+        if job.images and body.mm_processor_kwargs:
+            message = "A request cannot set mm_processor_kwargs. Give them to the server as --mm-processor-kwargs."
+            raise RequestError(message, "mm_processor_kwargs")
         self.job = body.searched(job)
         self._with_reasoning = body.include_reasoning is not False
         self._with_prompt_text = bool(body.return_prompt_text)
