@@ -12,7 +12,7 @@ from typing import Any, assert_never
 
 from msgspec import json
 
-from everyflop.core.errors import EveryflopError, RequestError
+from everyflop.core.errors import EveryflopError, InputError, RequestError
 from everyflop.core.ranks import RankError
 from everyflop.core.request import Finish, StepOutput
 from everyflop.engine.cache_recorder import CacheRecorder
@@ -101,6 +101,8 @@ def _handle_command(engine: Any, parent: Parent, command: Command, refused: dict
             parent.send(_answer(lambda: engine.profiler.start(), "The profiler cannot start"))
         case StopProfile():
             parent.send(_answer(lambda: engine.profiler.stop(), "The profile cannot be written"))
+        case _ if isinstance(command, ControlCommand) and not hasattr(engine, "run_control"):
+            parent.send(Failure.of(InputError("A model that pools cannot pause, sleep or take new weights.")))
         case _ if isinstance(command, ControlCommand):
             parent.send(Report(engine.loop.drain(), engine.stats(), []))
             parent.send(_answer(lambda: json.encode(engine.run_control(command)).decode(), "The engine failed"))
