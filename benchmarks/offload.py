@@ -21,7 +21,7 @@ from everyflop.bench.provenance import provenance
 from everyflop.core.request import Request
 from everyflop.models.config import read_spec
 from everyflop.models.loading.hub import resolve_model
-from everyflop.runner.sizing import GIB
+from everyflop.models.placement import GIB
 from everyflop.support.files import write_json
 
 PAGE_SIZE, ANSWER_TOKENS, BYSTANDER_TOKENS = 32, 8, 64

@@ -19,7 +19,7 @@ from everyflop.bench.provenance import provenance
 from everyflop.layers.members import tensors_of
 from everyflop.models.loading.checkpoint import DummyCheckpoint
 from everyflop.models.loading.loader import Loader
-from everyflop.runner.sizing import GIB
+from everyflop.models.placement import GIB
 from everyflop.support.files import write_json
 
 

@@ -61,6 +61,7 @@ HONOURED_ARGUMENTS = {
     "pooler_config": {"pooling_type": "MEAN"},
     "allowed_local_media_path": "pictures",
     "allowed_media_domains": ["a.test"],
+    "cpu_offload_gb": 0.0001,
     "mm_processor_kwargs": {"max_pixels": 4096},
 }
 IGNORED_ARGUMENTS = """
@@ -68,7 +69,7 @@ IGNORED_ARGUMENTS = """
     attention_config compilation_config enable_extensible_kv_cache
 """
 REFUSED_ARGUMENTS = """
-    cpu_offload_gb offload_group_size offload_num_in_group offload_prefetch_step
+    offload_group_size offload_num_in_group offload_prefetch_step
     offload_params enable_return_routed_experts return_sampling_mask hf_token
     quantization_config logits_processors
 """

@@ -232,7 +232,7 @@ def test_secrets_come_from_the_environment_and_stay_out_of_the_settings_text(par
 @pytest.mark.parametrize(
     "flags",
     [
-        "--cpu-offload-gb 2",
+        "--offload-group-size 2",
         "--router-policy nearest",
         """--kv-events-config '{"endpoint": "http://a:1"}'""",
         """--kv-events-config '{"replay_endpoint": "tcp://*:65536"}'""",

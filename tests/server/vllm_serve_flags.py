@@ -5,6 +5,7 @@ A word holds a flag's spellings. `=` ends one that takes a value, and `=*` one t
 
 # Each with a value that is not the default.
 HONOURED = {
+    "--cpu-offload-gb": "2",
     "--config": "{config}", "--model": "org/m", "--host": "::1", "--port": "81", "--api-key": "a b",
     "--lora-modules": "a=/x b=org/y", "--chat-template": "x.jinja", "--trust-request-chat-template": "",
     "--default-chat-template-kwargs": """'{"a": 1}'""", "--return-tokens-as-token-ids": "",
@@ -80,7 +81,7 @@ REFUSED = """
     --data-parallel-rank,-dpn= --data-parallel-start-rank,-dpr= --data-parallel-size-local,-dpl=
     --data-parallel-hybrid-lb,-dph --data-parallel-external-lb,-dpe --data-parallel-multi-port-external-lb,-dpm
     --enable-elastic-ep --worker-cls= --worker-extension-cls= --calculate-kv-scales
-    --kv-cache-dtype-skip-layers=* --kv-offloading-backend= --cpu-offload-gb= --offload-group-size= --mm-encoder-only
+    --kv-cache-dtype-skip-layers=* --kv-offloading-backend= --offload-group-size= --mm-encoder-only
     --lora-dtype= --lora-target-modules=* --default-mm-loras= --enable-mixed-moe-lora-format --scheduler-cls=
     --diffusion-config,-dc= --kv-transfer-config= --ec-transfer-config=
 """

@@ -23,8 +23,8 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "lora_dtype": ("auto",),
     "data_parallel_size": (1,),
     "logits_processors": ([],),
-    **dict.fromkeys(("cpu_offload_gb", "offload_group_size"), (0,)),
+    "offload_group_size": (0,),
     **dict.fromkeys(("offload_num_in_group", "offload_prefetch_step"), (1,)),
-    **dict.fromkeys(("disable_sliding_window"), (False,)),
+    "disable_sliding_window": (False,),
     **dict.fromkeys(("enable_return_routed_experts", "return_sampling_mask", "calculate_kv_scales"), (False,)),
 }

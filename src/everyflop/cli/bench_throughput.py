@@ -30,6 +30,7 @@ def throughput(
     max_num_seqs: options.MaxNumSeqs = None,
     max_num_batched_tokens: options.MaxNumBatchedTokens = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = EngineConfig.gpu_memory_utilization,
+    cpu_offload_gb: options.CpuOffloadGb = 0,
     enforce_eager: options.EnforceEager = False,
     deterministic: options.Deterministic = False,
 ) -> None:

@@ -41,6 +41,7 @@ def chat(
     kv_cache_dtype: options.KVCacheDtype = "auto",
     max_model_len: options.MaxModelLen = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = EngineConfig.gpu_memory_utilization,
+    cpu_offload_gb: options.CpuOffloadGb = 0,
     speculative_config: options.SpeculativeConfig = None,
 ) -> None:
     """Chat with a model in the terminal."""

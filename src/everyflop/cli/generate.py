@@ -60,6 +60,7 @@ def generate(
     gpu_memory_utilization: options.GpuMemoryUtilization = EngineConfig.gpu_memory_utilization,
     enforce_eager: options.EnforceEager = False,
     deterministic: options.Deterministic = False,
+    cpu_offload_gb: options.CpuOffloadGb = 0,
     speculative_config: options.SpeculativeConfig = None,
 ) -> None:
     """Answer a prompt, or a file of prompts."""

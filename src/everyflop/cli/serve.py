@@ -166,6 +166,7 @@ def serve(
     tensor_parallel_size: Annotated[int, _engine("GPUs that share each layer.")] = 1,
     pipeline_parallel_size: Annotated[int, _engine("GPUs, or groups of them, that each hold some layers.")] = 1,
     enable_expert_parallel: Annotated[bool, _engine("Give each GPU whole experts, not a slice of each.")] = False,
+    cpu_offload_gb: Annotated[float, _engine("GiB of weights to keep in host memory.")] = 0,
     kv_offload_gb: Annotated[float, _engine("GiB of host memory for evicted prefix pages.")] = 0,
     kv_offloading_size: Annotated[float | None, _engine("The same, summed over tensor parallel GPUs.")] = None,
     kv_offload_dir: Annotated[str | None, _engine("A folder for the pages that leave host memory.")] = None,

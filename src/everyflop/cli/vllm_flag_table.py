@@ -99,7 +99,7 @@ _REFUSED = {
     "only models that generate text or pool it are served": """
         mm-encoder-only default-mm-loras=
         diffusion-config= engram-config=""",
-    "all weights stay on the GPU": "cpu-offload-gb=0|0.0 offload-group-size=0",
+    "--cpu-offload-gb says how much to keep in host memory": "offload-group-size=0",
     "a rollout reports its tokens and logprobs, and is not replayed": """
         enable-return-routed-experts enable-trace-replay aux-output-config= tokens-only""",
     "caches do not move between servers; --kv-offload-gb keeps them in host memory": """

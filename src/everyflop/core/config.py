@@ -100,6 +100,7 @@ class EngineConfig:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     enable_expert_parallel: bool = False
+    cpu_offload_gb: float = 0.0
     kv_offload_gb: float = 0.0
     kv_offload_dir: str | None = None
     kv_offload_disk_gb: float | None = None
@@ -196,7 +197,7 @@ class EngineConfig:
             object.__setattr__(self, "download_dir", fspath(folder))
 
     def _check_offload(self) -> None:
-        for name in ("kv_offload_gb", "kv_offload_disk_gb"):
+        for name in ("cpu_offload_gb", "kv_offload_gb", "kv_offload_disk_gb"):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int | float) or not 0 <= value < math.inf):
                 raise InputError(f"{name} must be a number of GiB, 0 or more, not {value!r}.")

@@ -28,7 +28,8 @@ from everyflop.models.loading.checkpoint import Checkpoint
 from everyflop.models.loading.loader import Loader
 from everyflop.models.loading.modules import LayerOptions
 from everyflop.models.loading.sharded.loader import RankLoader
-from everyflop.models.sharding.share import share_of, share_weight_bytes
+from everyflop.models.sharding.share import held_spec, share_of, share_weight_bytes
+from everyflop.models.spec import ModelSpec
 from everyflop.runner.drafting import Drafting
 from everyflop.runner.layout import choose_groups
 from everyflop.runner.paged_model import PagedModel
@@ -161,6 +162,9 @@ class _RankStartup(Startup):
 
     def weight_bytes(self) -> float:
         return share_weight_bytes(self._share, self.quantization, self.dtype.itemsize)
+
+    def held_spec(self) -> ModelSpec:
+        return held_spec(self._share)
 
     def ceilings(self) -> Ceilings:
         """Only the leader reports a roofline."""

@@ -9,6 +9,7 @@ import torch
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError
 from everyflop.core.request import EngineInfo
+from everyflop.engine.offloading import announce, choose_placement
 from everyflop.engine.vision_startup import choose_vision, embedding_runner, load_images, tower_workspace
 from everyflop.hardware.ceilings import measure_ceilings
 from everyflop.hardware.chip import chip_of
@@ -25,9 +26,11 @@ from everyflop.models.loading.hub import model_folder
 from everyflop.models.loading.in_place import Reloader
 from everyflop.models.loading.loader import Loader, load_checked
 from everyflop.models.loading.modules import LayerOptions
+from everyflop.models.loading.offload import Offloader
 from everyflop.models.loading.opening import open_checkpoint
 from everyflop.models.loading.tokenizer_files import has_tokenizer, read_tokenizer
-from everyflop.models.quantization import choose_quantization, weight_bytes
+from everyflop.models.placement import Sizes
+from everyflop.models.quantization import choose_quantization, movable_bytes, weight_bytes
 from everyflop.models.spec import ModelSpec
 from everyflop.runner.drafting import Drafting
 from everyflop.runner.paged_model import PagedModel
@@ -94,20 +97,27 @@ class Startup:
         config, device, spec = self.config, self.device, self.spec
         if self.samples and self.quantization and (line := self.quantization.expansion(self.dtype.itemsize)):
             log.warning(line)
-        check_weights_fit(self.weight_bytes(), config, device)
+        placement = choose_placement(config, self._sizes(), device)
+        check_weights_fit(self.weight_bytes() - (placement.moved_bytes if placement else 0), config, device)
         choice = choose_drafter(config, spec, model_folder(config, weights=False)) if self.samples else None
         folder = model_folder(config)
         try:
             ceilings = self.ceilings()
             held_before = _held_bytes(device)
             checkpoint = open_checkpoint(folder, spec, device, config.load_format, config.config_format)
-            decoder = load_checked(loader := self.loader(checkpoint))
+            loader, offloader = self.loader(checkpoint), Offloader(placement, device) if placement else None
+            if offloader:
+                loader.place = offloader.place
+            decoder = load_checked(loader)
+            held_with_decoder = _held_bytes(device)
             drafter = self._drafter(choice, folder, checkpoint, decoder) if choice else None
-            if device.type == "cuda" and would_use_own_head(config, spec, checkpoint):
+            if device.type == "cuda" and not placement and would_use_own_head(config, spec, checkpoint):
                 choice, drafter = self._own_head(folder, checkpoint, decoder)
             images = load_images(config, self.vision, spec, checkpoint, self.dtype, self.layers.start)
             given = None if images else embedding_runner(config, spec, self.dtype, device, self.layers.start)
             workspace = tower_workspace(images, self.max_length) if images else None
+            if offloader:
+                decoder = offloader.finish(decoder, _held_bytes(device) - held_with_decoder)
             capacity = self.capacity(_held_bytes(device) - held_before, choice)
             del workspace
             tower = images.tower if images else None
@@ -124,6 +134,8 @@ class Startup:
                 "Lower --gpu-memory-utilization or --max-num-seqs."
             ) from error
 
+        if placement and ceilings.bytes_per_second:
+            announce(placement, device, ceilings.bytes_per_second)
         info = EngineInfo(
             model_folder=str(folder),
             device_name=device_name(device),
@@ -148,6 +160,9 @@ class Startup:
     def weight_bytes(self) -> float:
         return weight_bytes(self.spec, self.quantization, self.dtype.itemsize)
 
+    def held_spec(self) -> ModelSpec:
+        return self.spec
+
     def ceilings(self) -> Ceilings:
         if (self.device, self.dtype) not in _measured:
             _measured[self.device, self.dtype] = measure_ceilings(self.device, self.dtype)
@@ -167,6 +182,12 @@ class Startup:
 
     def runner(self, model: PagedModel, sampler: Sampler | None, drafting: Drafting | None) -> ModelRunner:
         return ModelRunner(model, sampler, drafting)
+
+    def _sizes(self) -> Sizes:
+        spec, element_bytes = self.held_spec(), self.dtype.itemsize
+        movable = movable_bytes(spec, self.quantization, element_bytes)
+        kv_element_bytes = element_bytes if self.config.kv_cache_dtype == "auto" else 1
+        return Sizes.of(spec, self.weight_bytes(), movable, self.config.max_model_len, kv_element_bytes)
 
     def _sampler(self, capacity: Capacity) -> Sampler | None:
         if not self.samples:

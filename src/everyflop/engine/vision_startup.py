@@ -16,11 +16,11 @@ from everyflop.models.loading.modules import LayerOptions, ModuleLoader
 from everyflop.models.loading.vision import load_tower
 from everyflop.models.overrides import overridden
 from everyflop.models.parameters import count_parameters
+from everyflop.models.placement import LARGE_CARD_BYTES
 from everyflop.models.spec import ModelSpec
 from everyflop.models.vision.families import read_vision
 from everyflop.models.vision.spec import VisionSpec
 from everyflop.runner.images import EmbeddingRunner, ImageRunner
-from everyflop.runner.sizing import LARGE_CARD_BYTES
 
 # The larger holds the largest image that Qwen's preprocessing makes.
 CACHE_TOKENS, SMALL_CARD_CACHE_TOKENS = 16_384, 8192

@@ -68,15 +68,19 @@ class Placement:
     read_bytes: int
     fetched_bytes: int
 
+    @property
+    def moved_bytes(self) -> int:
+        """What the card is spared."""
+        return self.host_bytes - self.cache_bytes
+
     def tokens_per_second(self, card_bytes_per_second: float, link_bytes_per_second: float) -> float:
         return 1 / (self.read_bytes / card_bytes_per_second + self.fetched_bytes / link_bytes_per_second)
 
     def describe(self, card_bytes_per_second: float, link_bytes_per_second: float) -> str:
         rate = self.tokens_per_second(card_bytes_per_second, link_bytes_per_second)
         where = f"of {self.layers} layers ({self.host_bytes / GIB:,.1f} GiB) are in pinned host memory"
-        speed = (
-            f"With the link at {link_bytes_per_second / 1e9:.0f} GB/s, expect about {rate:.3g} tokens/s for one user"
-        )
+        pace = f"{rate:,.0f}" if rate >= 10 else f"{rate:.1f}"
+        speed = f"With the link at {link_bytes_per_second / 1e9:.0f} GB/s, expect about {pace} tokens/s for one user"
         if not self.experts:
             return f"The matrices {where}, and cross the link in every step. {speed}."
         cache = f"the card caches the most used {self.cache_bytes / GIB:,.1f} GiB"

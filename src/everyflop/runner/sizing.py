@@ -17,12 +17,11 @@ from everyflop.hardware.device import memory_bytes
 from everyflop.kernels.attention.tiles import MAX_GRAPH_TOKENS
 from everyflop.models.draft_specs import DrafterNeeds
 from everyflop.models.parameters import activation_values
+from everyflop.models.placement import GIB, default_batch
 from everyflop.models.spec import ModelSpec
 from everyflop.runner.layout import choose_groups, lay_out
 from everyflop.sampling.logprobs import SCORE_ROWS
 
-GIB = 1 << 30
-LARGE_CARD_BYTES = 40 * GIB
 # Loaded kernels, cuBLAS workspaces, graphs, attention's workspace, and what the allocator loses to rounding.
 GPU_OVERHEAD_BYTES = GIB + GIB // 4
 CPU_CACHE_BYTES, CPU_STATE_ENTRIES = 2 * GIB, 16
@@ -82,7 +81,7 @@ def check_weights_fit(weight_bytes: float, config: EngineConfig, device: torch.d
     if weight_bytes > usable:
         raise ModelError(
             f"The weights need {weight_bytes / GIB:,.1f} GiB and {device.type} has {usable / GIB:,.1f} GiB to use. "
-            "Choose a smaller model or a narrower type, or free some memory."
+            "Choose a smaller model or a narrower type, free some memory, or use --cpu-offload-gb."
         )
 
 
@@ -102,9 +101,7 @@ def plan_capacity(
     """
     free, total = memory_bytes(device)
     on_gpu = device.type == "cuda"
-    default_sequences, default_tokens = (
-        (64, 512) if not on_gpu else (1024, 8192) if total > LARGE_CARD_BYTES else (256, 2048)
-    )
+    default_sequences, default_tokens = default_batch(total) if on_gpu else (64, 512)
     sequences = config.max_num_seqs or default_sequences
     step_tokens = config.max_num_batched_tokens or max(default_tokens, sequences)
     sequences = min(sequences, step_tokens)

@@ -11,8 +11,8 @@ from everyflop.hardware.device import memory_bytes
 from everyflop.kernels.runtime.regions import Region, host_bytes
 from everyflop.layers.members import tensors_of
 from everyflop.models.decoder import Decoder
+from everyflop.models.placement import GIB
 from everyflop.models.vision.tower import VisionTower
-from everyflop.runner.sizing import GIB
 from everyflop.speculation.drafter import Drafter
 
 # Moving the weights in needs this much beside them. On waking, a region's copy runs while the next is mapped.

@@ -1,6 +1,7 @@
 """Builds the decoder from a spec and a checkpoint in the Hugging Face naming."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -69,11 +70,17 @@ def check_all_read(loader: "Loader") -> None:
 
 
 class Loader(ModuleLoader):
+    # Loads the layer of an index, and may move parts of it off the device.
+    place: Callable[[Callable[[int], Layer], int], Layer] = staticmethod(lambda load, index: load(index))
+
+    def layers(self, indices: range) -> tuple[Layer, ...]:
+        return tuple(self.place(self.layer, index) for index in track(indices, "Loading weights"))
+
     def decoder(self, with_layers: bool = True) -> Decoder:
         spec, name = self.spec, "lm_head" if self.spec.tied_head else "model.embed_tokens"
         packed = self._packed_table(name, spec.hidden_size)
         embedding = packed.packed.new_empty(0, spec.hidden_size, dtype=self.dtype) if packed else self.embedding()
-        layers = tuple(map(self.layer, track(range(len(self.spec.layers)), "Loading weights"))) if with_layers else ()
+        layers = self.layers(range(len(self.spec.layers))) if with_layers else ()
         head, final_norm = (
             Linear(packed) if packed and spec.tied_head else self.head(embedding),
             self.norm("model.norm"),

@@ -1,7 +1,7 @@
 """Moves weights to pinned host memory a layer at a time, as they load, and gives them their room on the device."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -24,7 +24,7 @@ ALIGNMENT = 512
 
 
 class Offloader:
-    """Show it each layer as it is loaded, and then the whole decoder."""
+    """Load each layer through `place`, and then show `finish` the whole decoder."""
 
     def __init__(self, placement: Placement, device: torch.device) -> None:
         self._placement, self._device, self._layers_left = placement, device, placement.layers
@@ -32,7 +32,10 @@ class Offloader:
         # The names of the blocks of experts that are on the host.
         self._moved: set[str] = set()
 
-    def settle(self, layer: Layer) -> Layer:
+    def place(self, load: Callable[[int], Layer], index: int) -> Layer:
+        # Otherwise this layer's small tensors would be cut from the last one's freed experts, and keep those blocks.
+        self._release()
+        layer = load(index)
         kind = Experts if self._placement.experts else Linear
         if not self._layers_left or not any(find_parts(layer, kind)):
             return layer
@@ -41,16 +44,20 @@ class Offloader:
             return map_parts(layer, Experts, self._move_experts)
         return map_parts(layer, Linear, self._move_matrix)
 
-    def finish(self, decoder: Decoder) -> Decoder:
-        """Layers whose experts are stored alike share a pool. Each pool caches the same share of its experts."""
+    def finish(self, decoder: Decoder, taken_bytes: int = 0) -> Decoder:
+        """Layers whose experts are stored alike share a pool. The pools give up what other models have taken."""
         kinds: dict[Hashable, list[Experts]] = defaultdict(list)
         for block in find_parts(decoder.layers, Experts):
             if block.name in self._moved:
                 kinds[kind_of(_matrices(block))].append(block)
+        self._release()
+        share = (self._placement.cache_bytes - taken_bytes) / self._placement.host_bytes
+        cached = {block.name: block for blocks in kinds.values() for block in self._with_pool(blocks, share)}
+        return replace(decoder, layers=map_parts(decoder.layers, Experts, lambda block: cached.get(block.name, block)))
+
+    def _release(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        cached = {block.name: block for blocks in kinds.values() for block in self._with_pool(blocks)}
-        return replace(decoder, layers=map_parts(decoder.layers, Experts, lambda block: cached.get(block.name, block)))
 
     def _move_experts(self, block: Experts) -> Experts:
         self._moved.add(block.name)
@@ -66,8 +73,8 @@ class Offloader:
         staged = _laid_in(linear.weight, staging)
         return replace(linear, weight=HostWeight(staged, pinned_bytes(size, self._device).copy_(staging), staging))
 
-    def _with_pool(self, blocks: list[Experts]) -> list[Experts]:
-        experts, share = len(blocks[0].routing.owned), self._placement.cache_bytes / self._placement.host_bytes
+    def _with_pool(self, blocks: list[Experts], share: float) -> list[Experts]:
+        experts = len(blocks[0].routing.owned)
         places = max(experts, int(share * experts * len(blocks)))
 
         def pool_of(tensor: Tensor) -> Tensor:

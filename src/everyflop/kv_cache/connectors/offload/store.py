@@ -19,8 +19,8 @@ from everyflop.kv_cache.connectors.offload.disk import HEADER_BYTES, DiskTier
 from everyflop.kv_cache.connectors.offload.mover import Mover
 from everyflop.kv_cache.connectors.offload.tiers import Tiers
 from everyflop.kv_cache.connectors.pools import page_bytes, pools_of
+from everyflop.models.placement import GIB
 from everyflop.runner.paged_model import PagedModel
-from everyflop.runner.sizing import GIB
 
 # A restore from disk gets this long, and the time that its bytes take at this rate. Then the disk gets a rest.
 READ_GRACE_S, SLOWEST_BYTES_PER_S, REST_S = 2.0, 250e6, 30.0

@@ -18,7 +18,6 @@ from everyflop.models.loading.sharded.reading import read_cut, select
 from everyflop.models.quantized.formats import Format, Quantization
 from everyflop.models.sharding.decoder import RankDecoder
 from everyflop.models.sharding.share import Share
-from everyflop.support.progress import track
 
 
 class RankLoader(Loader):
@@ -42,7 +41,7 @@ class RankLoader(Loader):
         spec, place, vocabulary = self.spec, self._share.place, self._share.cut("lm_head")
         nothing = torch.empty(0, spec.hidden_size, dtype=self.dtype, device=self.checkpoint.device)
         embedding = self.embedding() if place.is_first_stage or (place.is_last_stage and spec.tied_head) else nothing
-        layers = tuple(map(self.layer, track(self._share.layers, "Loading weights"))) if with_layers else ()
+        layers = self.layers(self._share.layers) if with_layers else ()
         embeds, rows = nothing.new_zeros(spec.vocab_size), vocabulary.size if vocabulary else spec.vocab_size
         embeds[place.tensor_rank * rows : (place.tensor_rank + 1) * rows] = 1
         return RankDecoder(
