@@ -108,7 +108,7 @@ def expected(alone, prompts, **fields):
 
 @pytest.fixture(scope="module")
 def alone(tiny):
-    return start(tiny["llama"] if isinstance(tiny, dict) else tiny)
+    return start(tiny)
 
 
 @pytest.fixture(scope="module")
@@ -302,6 +302,7 @@ def test_one_users_servers_share_a_private_key_file(tmp_path, monkeypatch):
         ({"extra": {"kv_lease_durations": 1}}, {}, "kv_lease_durations"),
         ({"extra": {"bidirectional_kv_xfer": True}}, {}, "bidirectional_kv_xfer"),
         ({"extra": {"backends": ["NOPE"]}}, {}, "no backend 'NOPE'"),
+        ({"enable_sleep_mode": True}, {}, "enable_sleep_mode"),
         ({"tensor_parallel_size": 2}, {}, "tensor_parallel_size"),
         ({}, {"VLLM_NIXL_SIDE_CHANNEL_HOST": "0.0.0.0"}, "address at which other servers reach"),
         ({}, {"VLLM_NIXL_SIDE_CHANNEL_PORT": "tcp"}, "must be a port number"),

@@ -82,6 +82,8 @@ def run_batch(
 
 
 def batch_settings(flags: Mapping[str, Any]) -> ServerSettings:
+    if flags.get("disaggregate") or flags.get("kv_transfer_config"):
+        raise InputError("A batch runs on one engine. Leave out --disaggregate and --kv-transfer-config.")
     if flags.get("data_parallel_size", 1) > 1:
         raise InputError("A batch runs on one replica. Split the file in place of --data-parallel-size.")
     return ServerSettings(**model_settings({**flags, "max_restarts": 0}))

@@ -13,7 +13,7 @@ from everyflop.core.errors import InputError
 from everyflop.engine.client import ProcessConfig
 from everyflop.frontend.config import FrontendConfig
 from everyflop.server.kv_events_config import parse_kv_events_config
-from everyflop.server.settings import ROUTER_POLICIES, ServerSettings
+from everyflop.server.settings import MAX_REPLICAS, ROUTER_POLICIES, ServerSettings
 from everyflop.server.tls import TlsConfig
 
 _KEY_VARIABLES = ("EVERYFLOP_API_KEY", "VLLM_API_KEY")
@@ -42,6 +42,9 @@ def model_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def server_settings(flags: Mapping[str, Any]) -> ServerSettings:
     """`flags` are all those of `everyflop serve`."""
+    prefills = 0
+    if flags["disaggregate"] is not None:
+        prefills, flags = _disaggregated(flags)
     settings = ServerSettings(
         **model_settings(flags),
         host=flags["host"],
@@ -63,6 +66,7 @@ def server_settings(flags: Mapping[str, Any]) -> ServerSettings:
         log_stats=not flags["disable_log_stats"],
         kv_events=parse_kv_events_config(json_object("--kv-events-config", flags["kv_events_config"] or "{}")),
         data_parallel_size=flags["data_parallel_size"],
+        prefill_replicas=prefills,
         router_policy=flags["router_policy"],
         router_metrics_port=flags["router_metrics_port"],
     )
@@ -87,6 +91,23 @@ def _check_training(settings: ServerSettings) -> None:
         raise InputError("The backend inproc is for LLM. For a trainer on the server's card, use ipc.")
     if transfer and (transfer.folder or transfer.backend == "folder") and not os.path.isdir(transfer.folder or ""):
         raise InputError(f'--weight-transfer-config needs the "folder" of the checkpoints, not {transfer.folder!r}.')
+
+
+def _disaggregated(flags: Mapping[str, Any]) -> tuple[int, Mapping[str, Any]]:
+    """How many replicas prefill, and the flags of a fleet of them all. Each replica gets its role later."""
+    given = flags["disaggregate"]
+    match = re.fullmatch(r"([0-9]{1,3})\s*(?:p\s*:?|:)\s*([0-9]{1,3})d?", given.strip().lower())
+    prefills, decodes = map(int, match.groups()) if match else (0, 0)
+    if not (prefills and decodes and prefills + decodes <= MAX_REPLICAS):
+        raise InputError(
+            f"--disaggregate takes the counts of prefill and decode replicas, such as 1:3: at least one of each, and "
+            f"{MAX_REPLICAS} in all at most; not {given!r:.80}."
+        )
+    if flags["data_parallel_size"] > 1:
+        raise InputError("--disaggregate counts the replicas itself. Leave out --data-parallel-size.")
+    shared = json_object("--kv-transfer-config", flags["kv_transfer_config"] or "{}")
+    transfer = {"kv_connector": "NixlConnector"} | shared | {"kv_role": "kv_both"}
+    return prefills, {**flags, "data_parallel_size": prefills + decodes, "kv_transfer_config": transfer}
 
 
 def _engine_config(flags: Mapping[str, Any]) -> EngineConfig:

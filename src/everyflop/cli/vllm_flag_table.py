@@ -102,8 +102,8 @@ _REFUSED = {
     "--cpu-offload-gb says how much to keep in host memory": "offload-group-size=0",
     "a rollout reports its tokens and logprobs, and is not replayed": """
         enable-return-routed-experts enable-trace-replay aux-output-config= tokens-only""",
-    "caches do not move between servers; --kv-offload-gb keeps them in host memory": """
-        kv-transfer-config= ec-transfer-config= ec-events-config= kv-offloading-backend=native""",
+    "only --kv-transfer-config and --kv-offload-gb move caches": """
+        ec-transfer-config= ec-events-config= kv-offloading-backend=native""",
     "machines join through torchrun, as docs/parallel.md shows": """
         nnodes=1 node-rank=0 headless headless-client-handshake-address=""",
     "replicas run on this machine; for several, start a server on each, as docs/fleet.md shows": """

@@ -135,6 +135,11 @@ class EngineConfig:
                 "kv_transfer_config cannot go with weight_transfer_config or enable_sleep_mode: "
                 "its peers know a server by the weights that it started with."
             )
+        if self.kv_transfer and self.changes_weights:
+            raise InputError(
+                "kv_transfer_config cannot go with weight_transfer_config or enable_sleep_mode: after an update, "
+                "pages from another server would be those of other weights."
+            )
         if self.kv_transfer and self.tensor_parallel_size * self.pipeline_parallel_size > 1:
             raise InputError(
                 "kv_transfer_config cannot go with a tensor_parallel_size or pipeline_parallel_size above 1: "

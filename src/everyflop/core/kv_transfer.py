@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field
 
 from everyflop.core.errors import InputError
 
+HOST_VARIABLE, PORT_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
 Address = tuple[str, int]
 _Seconds = Annotated[float, Meta(ge=0.1, le=86_400)]
 

@@ -16,6 +16,8 @@ class Limits:
     pages: int
     page_size: int
     prefix_caching: bool = True
+    # Pages have keys, so that they can move between engines, but no two requests share any.
+    private_prefixes: bool = False
     rope_switch: int | None = None
     adapters: int = 0
     groups: LayerGroups = field(default_factory=LayerGroups)

@@ -72,7 +72,7 @@ class RequestOutput:
     lora_request: LoRARequest | None = None
     metrics: RequestMetrics | None = field(default=None, compare=False)
     num_cache_creation_tokens: int = 0
-    # Always None: there is no encoder, and no transfer between engines.
+    # Always None: there is no encoder, and only servers move pages between engines.
     encoder_prompt: None = None
     encoder_prompt_token_ids: None = None
     kv_transfer_params: None = None

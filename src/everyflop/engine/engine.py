@@ -1,6 +1,5 @@
 """A model on its device, with a step loop over it."""
 
-import secrets
 import weakref
 from dataclasses import replace
 from os import PathLike
@@ -9,7 +8,7 @@ from pathlib import Path
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import UnavailableError
 from everyflop.core.limits import Limits
-from everyflop.core.request import EngineStats, Finish, Request, StepOutput
+from everyflop.core.request import EngineStats, Request, StepOutput
 from everyflop.engine.connectors import open_connector
 from everyflop.engine.control import Control
 from everyflop.engine.control_commands import AnyControl, ControlState
@@ -18,7 +17,7 @@ from everyflop.engine.profiler import Profiler
 from everyflop.engine.rank_startup import start_ranks
 from everyflop.engine.startup import start
 from everyflop.engine.step_meter import StepMeter
-from everyflop.kv_cache.connectors.transfer.connector import NixlConnector
+from everyflop.kv_cache.connectors.connector import PeerConnector
 from everyflop.kv_cache.page_tables import CacheListener
 from everyflop.lora.library import AdapterLibrary
 from everyflop.runner.rank_runner import RankRunner
@@ -35,9 +34,8 @@ class Engine:
         self.runner, self.info, self.cost, self.ceilings = started.runner, started.info, started.cost, started.ceilings
         self.profiler = Profiler(config.profiler_config)
         self.connector = open_connector(config, started)
-        self._peers = self.connector if isinstance(self.connector, NixlConnector) else None
-        if self._peers:
-            self.info = replace(self.info, kv_transfer=self._peers.info)
+        if isinstance(self.connector, PeerConnector):
+            self.info = replace(self.info, kv_transfer=self.connector.info)
         self._world = self.runner.world if isinstance(self.runner, RankRunner) else None
         vision = self.runner.images.spec if self.runner.images else None
         self._adapters = AdapterLibrary(
@@ -66,11 +64,7 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self.info.check(request)
-        if self._peers and not self.config.enable_prefix_caching:
-            request = replace(request, cache_salt=request.lease.id if request.lease else secrets.token_hex())
         self.loop.add(request)
-        if self._peers and request.lease:
-            self._peers.expect(request.id, request.lease)
 
     def abort(self, request_id: int) -> None:
         self.loop.abort(request_id)
@@ -88,7 +82,7 @@ class Engine:
         if self._halted:
             raise UnavailableError(self.control.state.refusal())
         try:
-            return self.loop.step() if self._peers is None else self._step_with(self._peers)
+            return self.loop.step()
         except BaseException:
             # Pages count as written once they are planned, so after half a step none can be trusted.
             for sequence in self.loop.scheduler.sequences.values():
@@ -150,13 +144,6 @@ class Engine:
     def audit(self) -> None:
         self.loop.audit()
 
-    def _step_with(self, peers: NixlConnector) -> StepOutput:
-        output = self.loop.step()
-        for request_id, cause in list(peers.refused().items()):
-            output.finished[request_id] = Finish("error", error=cause)
-            self.abort(request_id)
-        return output
-
     def _start_loop(self) -> None:
         config, capacity = self.config, self.runner.capacity
         # On a CPU nothing runs while the host plans, so overlap would only delay each token.
@@ -169,6 +156,7 @@ class Engine:
             pages=capacity.pages,
             page_size=capacity.page_size,
             prefix_caching=config.keys_pages,
+            private_prefixes=config.keys_pages and not config.enable_prefix_caching,
             rope_switch=self.cost.spec.rope_switch,
             adapters=capacity.adapters,
             groups=capacity.groups,

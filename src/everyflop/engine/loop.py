@@ -7,7 +7,7 @@ import numpy as np
 
 from everyflop.core.image_steps import EncoderWork
 from everyflop.core.limits import Limits
-from everyflop.core.request import EngineInfo, Request, StepOutput
+from everyflop.core.request import EngineInfo, Finish, Request, StepOutput
 from everyflop.core.speculation import SpeculationConfig
 from everyflop.core.step import Ints, SamplingBatch, StepPlan, StepResult
 from everyflop.kv_cache.connectors.connector import KVConnector
@@ -62,6 +62,7 @@ class StepLoop:
         self._sampling = SamplingBatches(scheduler.table, settings, TokenMasks(info))
         self._committer = Committer(scheduler, info.vocab_size, info.eos_token_ids)
         self.draft_policy = DraftPolicy(speculation, limits) if speculation else None
+        self._refused = scheduler.cache.refused
         self._in_flight: _Launched | None = None
 
     @property
@@ -78,7 +79,9 @@ class StepLoop:
             self._send_masks(launched.plan, launched.batch.masked_rows)
         if launched and not self._overlap:
             self._in_flight = None
-            return self._update(launched)
+            output = self._update(launched)
+        if self._refused:
+            self._fail_refused(output)
         return output
 
     def drain(self) -> StepOutput:
@@ -129,6 +132,11 @@ class StepLoop:
             policy.launched(plan, scheduler.seated)
         self._on_launch(plan)
         return _Launched(plan, batch, pending)
+
+    def _fail_refused(self, output: StepOutput) -> None:
+        for request_id, cause in list(self._refused.items()):
+            output.finished[request_id] = Finish("error", error=cause)
+            self.abort(request_id)
 
     def _send_masks(self, plan: StepPlan, rows: Ints) -> None:
         with named_range("masks"):

@@ -26,11 +26,12 @@ class Lender:
         """Whether a sequence that started now could find no entry for its snapshot, until a lease ends."""
         return self._states is not None and (self._states.pool.available < len(self._watched) + 3 and self.holds_pages)
 
-    def watch(self, sequence: Sequence, keys: list[bytes]) -> None:
-        """For a sequence that starts now."""
+    def watch(self, sequence: Sequence) -> None:
+        """For a sequence that starts now. A prompt that is scored is computed whole on the other side too."""
         request = sequence.request
-        keys = keys[: (len(request.prompt_token_ids) - 1) // self._pages.page_size]
-        if keys and request.lease is not None and request.lease.producer is None:
+        if request.lease is None or request.lease.producer is not None or request.params.prompt_logprobs is not None:
+            return
+        if keys := self._pages.keys(sequence, 0, (len(request.prompt_token_ids) - 1) // self._pages.page_size):
             self._watched[request.id] = sequence, request.lease.id, keys
 
     def unwatch(self, sequence: Sequence) -> None:

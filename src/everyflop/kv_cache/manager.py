@@ -1,8 +1,12 @@
 """All that a sequence keeps on the device, behind one face: its pages, its recurrent state, and their transfers."""
 
+import secrets
+from dataclasses import replace
+
 import numpy as np
 
 from everyflop.core.limits import Limits
+from everyflop.core.request import Request
 from everyflop.core.request_table import RequestTable, Sequence
 from everyflop.core.step import Ints
 from everyflop.kv_cache.connectors.connector import KVConnector, PeerConnector
@@ -23,10 +27,20 @@ class KVCacheManager:
         self.lender = (
             Lender(connector, table, self.pages, self.states) if isinstance(connector, PeerConnector) else None
         )
+        # The waiting requests that must fail for want of another engine's pages, and why.
+        self.refused = self.lender.connector.refused if self.lender else {}
 
     @property
     def transfers_hold_pages(self) -> bool:
         return bool(self._transfers and (self._transfers.is_restoring or (self.lender and self.lender.holds_pages)))
+
+    def receive(self, request: Request) -> Request:
+        """A request begins to wait. Returns it as its pages will be keyed."""
+        if self.lender and request.lease:
+            self.lender.connector.expect(request.id, request.lease)
+        if self._limits.private_prefixes:
+            return replace(request, cache_salt=request.lease.id if request.lease else secrets.token_hex())
+        return request
 
     def begin_step(self, running: Ints) -> None:
         if self.states:
@@ -84,10 +98,7 @@ class KVCacheManager:
 
     def restore(self, sequence: Sequence, keys: list[bytes], prefix: Prefix, pages_needed: int) -> bool:
         """True if the sequence should wait, because a connector is bringing a longer prefix."""
-        waits = self._transfers is not None and self._transfers.restore(sequence, keys, prefix.end, pages_needed)
-        if self.lender and not waits:
-            self.lender.watch(sequence, keys)
-        return waits
+        return self._transfers is not None and self._transfers.restore(sequence, keys, prefix.end, pages_needed)
 
     def stop_waiting(self, request_id: int) -> None:
         if self._transfers:
@@ -97,6 +108,8 @@ class KVCacheManager:
         self.pages.attach(sequence, prefix, length, count)
         if self.states:
             self.states.attach(sequence, prefix, count)
+        if self.lender:
+            self.lender.watch(sequence)
 
     def detach(self, sequence: Sequence) -> None:
         if self.lender:

@@ -55,7 +55,7 @@ class Transfers:
         """None unless the request waits for a restore. Then, how many more pages it will need."""
         if request_id in self._restores:
             return self._restores[request_id].pages_owed
-        if self._peers and request_id in self._peers.refused():
+        if self._peers and request_id in self._peers.refused:
             return 0
         return 0 if self._sharers.get(request_id) in self._restores else None
 

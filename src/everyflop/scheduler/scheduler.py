@@ -63,7 +63,7 @@ class Scheduler:
             if self.images is None:
                 raise RequestError("This model takes no images, or runs without its vision tower.", "prompt")
             self.images.add(request)
-        sequence = self.sequences[request.id] = Sequence(request)
+        sequence = self.sequences[request.id] = Sequence(self.cache.receive(request))
         self.waiting.add(sequence)
 
     def remove(self, request_id: int) -> None:

@@ -66,7 +66,6 @@ class Exchange(ABC):
     """The constructor reads the body and sets `job`."""
 
     body_type: ClassVar[type]
-    job: Job
 
     def __init__(self, model: ServedModel, body: Any) -> None:
         self.model = model
@@ -77,6 +76,20 @@ class Exchange(ABC):
         self.created, self.arrived_at = int(time.time()), time.monotonic()
         if body.request_id and not (len(body.request_id) <= MAX_REQUEST_ID_LENGTH and body.request_id.isprintable()):
             raise RequestError(f"A request id has up to {MAX_REQUEST_ID_LENGTH} printable characters.", "request_id")
+        self._lease = model.tickets.lease_for(body.kv_transfer_params, model.info.kv_transfer, self.stream)
+
+    @property
+    def job(self) -> Job:
+        return self._job
+
+    @job.setter
+    def job(self, job: Job) -> None:
+        self._job, job.lease = job, self._lease
+
+    @property
+    def is_prefill_only(self) -> bool:
+        """Whether a decode server will go on from here, and give the answer that counts."""
+        return self._lease is not None and self._lease.producer is None
 
     @abstractmethod
     def events(self, update: Update) -> bytes: ...
@@ -128,15 +141,21 @@ class Exchange(ABC):
     async def _answer(self, request: web.Request, generation: AsyncGeneration) -> web.StreamResponse:
         updates, usage = await generation.complete(), generation.usage()
         if self.job.params.logprobs is None and self.job.params.prompt_logprobs is None:
-            response = json_response(self.whole(updates, usage))
+            response = json_response(self._with_ticket(updates, usage))
         else:
-            response = await asyncio.to_thread(lambda: json_response(self.whole(updates, usage)))
+            response = await asyncio.to_thread(lambda: json_response(self._with_ticket(updates, usage)))
         response.headers.update(_echoed_headers(request))
         # Written here, so that a client which does not read keeps its place in the queue.
         with suppress(ConnectionError):
             await response.prepare(request)
             await response.write_eof()
         return response
+
+    def _with_ticket(self, updates: list[Update], usage: Usage) -> dict[str, Any]:
+        whole, info = self.whole(updates, usage), self.model.info.kv_transfer
+        if self._lease is None or info is None or not self.is_prefill_only:
+            return whole
+        return whole | {"kv_transfer_params": self.model.tickets.issue(self._lease, info, usage.prompt_tokens)}
 
     async def _stream(self, request: web.Request, generation: AsyncGeneration) -> web.StreamResponse:
         if request.app[SERVICE].can_poll:

@@ -17,11 +17,19 @@ from everyflop.frontend.choice import Update
 _SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5)
 _SECONDS_LONG = (5.0, 7.5, 10.0, 15.0, 20.0, 30.0, 60.0, 120.0, 240.0, 480.0, 960.0)
 _TOKENS = tuple(float(leading * 10**power) for power in range(6) for leading in (1, 2, 5))
+_TRANSFER_COUNTERS = {
+    "transfer_pages": "Pages pulled from prefill servers.",
+    "transfer_bytes": "Their size.",
+    "transfer_microseconds": "From each pull's start to its end, summed.",
+    "transfer_failures": "Pulls that did not bring every page.",
+    "transfer_expired_leases": "Leases that no decode server released in time.",
+}
 _ENGINE_COUNTERS = (
     *("steps", "preemptions", "prefix_query_tokens", "prefix_hit_tokens", "roofline_seconds"),
     *("drafts", "draft_tokens", "accepted_tokens"),
     *("offload_host_saves", "offload_disk_saves", "offload_host_restores", "offload_disk_restores"),
     *("offload_disk_skips", "offload_disk_errors"),
+    *_TRANSFER_COUNTERS,
 )
 
 
@@ -161,6 +169,8 @@ class Metrics(Collector):
             (counter, "vllm:spec_decode_num_drafts", "Drafts verified.", self._total("drafts")),
             (counter, "vllm:spec_decode_num_draft_tokens", "Tokens in them.", self._total("draft_tokens")),
             (counter, "vllm:spec_decode_num_accepted_tokens", "Draft tokens kept.", self._total("accepted_tokens")),
+            (gauge, "everyflop:kv_transfer_leases", "Prompts kept for decode servers.", stats.transfer_leases),
+            *((counter, f"everyflop:kv_{name}", text, self._total(name)) for name, text in _TRANSFER_COUNTERS.items()),
             (counter, "everyflop:steps", "Engine steps.", self._total("steps")),
             (counter, "everyflop:roofline_seconds", "Least time for the steps.", self._total("roofline_seconds")),
             (counter, "everyflop:engine_restarts", "Engines started after a failure.", self._client.restarts),

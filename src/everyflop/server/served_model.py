@@ -9,6 +9,7 @@ from everyflop.frontend.job import Job
 from everyflop.frontend.pooling import Pooler
 from everyflop.server.errors import ApiError
 from everyflop.server.settings import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, ServerSettings
+from everyflop.server.tickets import Tickets
 
 # Each sequence takes its own copy of its prompt and its constraints to the engine, and of the scores to the client.
 MAX_TOKENS_PER_REQUEST = 1 << 22
@@ -32,6 +33,7 @@ class ServedModel(Frontend):
             self.need_tokenizer("tokenizer")
         self.names = settings.model_names
         self.returns_sampling_mask = settings.return_sampling_mask
+        self.tickets = Tickets(settings.engine.kv_transfer)
         self.in_fleet = settings.replica is not None
         if self.pooling and self.in_fleet:
             raise InputError(

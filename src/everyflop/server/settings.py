@@ -60,6 +60,8 @@ class ServerSettings:
     log_stats: bool = True
     kv_events: KVEventsConfig | None = None
     data_parallel_size: int = 1
+    # How many of those replicas only prefill, while the others decode. With 0, all do both.
+    prefill_replicas: int = 0
     router_policy: str = ROUTER_POLICIES[0]
     router_metrics_port: int | None = None
     replica: ReplicaPlace | None = None

@@ -73,7 +73,12 @@ HONOURED = {
         "tool_choice": ({"type": "any"}, TOOLS),
     },
 }
-NEVER = {"watermarking": True, "kv_transfer_params": {"a": 1}, "ec_transfer_params": {"a": 1}, "vllm_xargs": {"a": 1}}
+NEVER = {
+    "watermarking": True,
+    "kv_transfer_params": {"do_remote_decode": True},
+    "ec_transfer_params": {"a": 1},
+    "vllm_xargs": {"a": 1},
+}
 REFUSED = {
     Responses: NEVER | {"prompt": {"id": "p"}, "previous_input_messages": [{"role": "user"}]},
     Messages: NEVER,

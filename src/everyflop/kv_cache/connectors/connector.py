@@ -2,7 +2,7 @@
 
 from typing import Protocol, runtime_checkable
 
-from everyflop.core.kv_transfer import Lease
+from everyflop.core.kv_transfer import Lease, TransferInfo
 
 # Keys and their device pages, for each pool: attention's pages, then any snapshots of recurrent state.
 Pages = list[dict[bytes, int]]
@@ -47,14 +47,15 @@ class KVConnector(Protocol):
 class PeerConnector(KVConnector, Protocol):
     """It also lends pages to other engines and loads theirs, under leases. A request's load has the request's id."""
 
+    info: TransferInfo
+    # The loads that failed and may not be made up for by computing, each with the cause, until `forget`.
+    refused: dict[int, str]
+
     def expect(self, load_id: int, lease: Lease) -> None:
         """A request with this lease waits. Another engine's lease is kept alive until `forget`."""
 
     def offers(self, load_id: int) -> bool:
         """Whether another engine should have all of this request's prompt, whatever `holds` says."""
-
-    def refused(self) -> dict[int, str]:
-        """The loads that failed and may not be made up for by computing, each with the cause."""
 
     def forget(self, load_id: int) -> None: ...
 

@@ -30,7 +30,7 @@ def replica_environments(engine: EngineConfig, replicas: int) -> list[dict[str, 
     if (gpus or engine.device == "cuda") and len(gpus) < replicas * ranks:
         raise InputError(
             f"{replicas} replicas need {replicas * ranks} GPUs, {ranks} each, and CUDA shows {len(gpus)}. "
-            "Lower --data-parallel-size or the tensor or pipeline size, or check CUDA_VISIBLE_DEVICES."
+            "Lower --data-parallel-size, --disaggregate or the tensor or pipeline size, or check CUDA_VISIBLE_DEVICES."
         )
     return [
         {"OMP_NUM_THREADS": threads, "CUDA_VISIBLE_DEVICES": ",".join(gpus[index * ranks : (index + 1) * ranks])}

@@ -6,8 +6,10 @@ Only a request's head is read. Its body and the answer pass as bytes, on one con
 import asyncio
 import re
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
+from typing import NamedTuple
 
 import msgspec
 from multidict import CIMultiDict
@@ -29,6 +31,14 @@ def needs_gateway(settings: ServerSettings, address: str) -> bool:
     return (is_loopback(address) and not is_open) or settings.tls is not None or bool(settings.root_path)
 
 
+class _Head(NamedTuple):
+    """A request's head as it is passed on, the body's length, which is None if it comes in chunks, and where to."""
+
+    data: bytes
+    length: int | None
+    upstream: tuple[str, int]
+
+
 class Gateway:
     """`router_key` is added to each request, so that a web page which finds the router's own port is refused there."""
 
@@ -44,6 +54,8 @@ class Gateway:
         self._server: asyncio.Server | None = None
         self._connections: set[asyncio.Task[None]] = set()
         self.open_relays = 0
+        # Given a method and a path, it may name a replica that gets the request in place of the router.
+        self.bypass: Callable[[str, str], tuple[str, int] | None] = lambda method, path: None
 
     async def start(self) -> None:
         context = self._tls.context if self._tls else None
@@ -86,17 +98,25 @@ class Gateway:
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Until either side closes, which ends the other's request too."""
         async with asyncio.timeout(self._settings.client_timeout_s):
-            first = await self._read_head(reader)
+            first: _Head | None = await self._read_head(reader)
+        while first is not None:
+            first = await self._relay_to_one(first, reader, writer)
+
+    async def _relay_to_one(
+        self, first: _Head, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> _Head | None:
+        """Returns the first request that is for another upstream. A client sends it once it has the last answer."""
         try:
-            answers, router = await asyncio.open_connection(*self._router)
+            answers, router = await asyncio.open_connection(*first.upstream)
         except OSError:
-            raise ApiError(503, "The router is restarting. Try again shortly.") from None
-        ways = [
+            who = "The router" if first.upstream == self._router else "A replica"
+            raise ApiError(503, f"{who} is restarting. Try again shortly.") from None
+        ways: list[asyncio.Task[_Head | None]] = [
             asyncio.create_task(way) for way in (self._send_requests(first, reader, router), _copy(answers, writer))
         ]
         self.open_relays += 1
         try:
-            await next(asyncio.as_completed(ways))
+            return await next(asyncio.as_completed(ways))
         finally:
             self.open_relays -= 1
             for way in ways:
@@ -104,17 +124,16 @@ class Gateway:
             router.close()
             await asyncio.gather(*ways, return_exceptions=True)
 
-    async def _send_requests(
-        self, request: tuple[bytes, int | None], reader: asyncio.StreamReader, router: asyncio.StreamWriter
-    ) -> None:
-        while True:
-            head, length = request
+    async def _send_requests(self, first: _Head, reader: asyncio.StreamReader, router: asyncio.StreamWriter) -> _Head:
+        request = first
+        while request.upstream == first.upstream:
+            head, length, _ = request
             router.write(head)
             await (_copy_chunks(reader, router) if length is None else _copy_exactly(reader, router, length))
             request = await self._read_head(reader)
+        return request
 
-    async def _read_head(self, reader: asyncio.StreamReader) -> tuple[bytes, int | None]:
-        """The head as the router gets it, and the body's length, which is None if it comes in chunks."""
+    async def _read_head(self, reader: asyncio.StreamReader) -> _Head:
         first, *lines = (await _read_until(reader, b"\r\n\r\n")).decode("latin-1").strip("\r\n").split("\r\n")
         request, fields = _REQUEST_LINE.fullmatch(first), list(filter(None, map(_HEADER.fullmatch, lines)))
         if request is None or len(fields) < len(lines):
@@ -131,8 +150,10 @@ class Gateway:
         method, target, version = request.groups()
         if target.startswith(f"{self._settings.root_path}/"):
             target = target.removeprefix(self._settings.root_path)
+        if replica := self.bypass(method, target.partition("?")[0]):
+            headers["Host"] = "{}:{}".format(*replica)
         lines = [f"{method} {target} {version}", *(f"{name}: {value}" for name, value in headers.items()), "\r\n"]
-        return "\r\n".join(lines).encode("latin-1"), length
+        return _Head("\r\n".join(lines).encode("latin-1"), length, replica or self._router)
 
 
 def _body_length(headers: "CIMultiDict[str]") -> int | None:

@@ -22,7 +22,7 @@ class Member:
 
     def __init__(self, name: str, module: str, orders: Any, environment: dict[str, str]) -> None:
         self.name = name
-        self.ready = False
+        self.ready = self.is_given_up = False
         self.on_change: Callable[[], None] = lambda: None
         self._module = module
         self._orders = orders
@@ -96,4 +96,5 @@ class Replica(Member):
     def __init__(self, settings: ServerSettings, environment: dict[str, str]) -> None:
         assert settings.replica is not None
         super().__init__(f"Replica {settings.replica.index}", "everyflop.server.replica_process", settings, environment)
+        self.address = settings.host, settings.port
         self.url = f"http://{settings.host}:{settings.port}"

@@ -99,9 +99,7 @@ class Router(Member):
         )
 
     async def start(self) -> None:
-        while not (urls := self._workers()):
-            await asyncio.sleep(0.1)
-        self._orders["worker_urls"] = urls
+        self._orders |= await self._worker_options()
         await super().start()
 
     async def align(self) -> None:
@@ -119,6 +117,11 @@ class Router(Member):
 
     async def close(self) -> None:
         await self._client.close()
+
+    async def _worker_options(self) -> dict[str, Any]:
+        while not (urls := self._workers()):
+            await asyncio.sleep(0.1)
+        return {"worker_urls": urls}
 
     def _spawn(self) -> Child:
         child = Child(self._module, MemberMessage, self._receive, self._environment, own_group=True, captured=True)

@@ -11,6 +11,9 @@ from everyflop.support.channel import Failure, Parent
 def _run(parent: Parent) -> None:
     parent.share_fate()
     (options,) = parent.receive(wait=True)
+    if "prefill_urls" in options:
+        # Each goes with a port that only another connector uses.
+        options["prefill_urls"] = [(url, None) for url in options["prefill_urls"]]
     try:
         Router(**options | {"policy": policy_from_str(options["policy"])}).start()
     except (RuntimeError, ValueError) as error:

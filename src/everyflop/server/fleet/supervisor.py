@@ -17,12 +17,15 @@ import uvloop
 from aiohttp import web
 
 from everyflop.core.errors import EveryflopError, InputError
+from everyflop.core.kv_transfer import HOST_VARIABLE, PORT_VARIABLE
 from everyflop.engine.client import HEALTHY_S_TO_FORGET_RESTARTS
 from everyflop.engine.polling import CORES_FOR_POLLING, usable_cores
+from everyflop.kv_cache.connectors.transfer.key import KEY_VARIABLE
 from everyflop.server.access import has_key
 from everyflop.server.fleet.devices import replica_environments
 from everyflop.server.fleet.gateway import Gateway, needs_gateway
 from everyflop.server.fleet.members import Member, Replica
+from everyflop.server.fleet.roles import SplitRouter
 from everyflop.server.fleet.router import Router, RouterPorts, url_of
 from everyflop.server.kv_events_config import KVEventsConfig
 from everyflop.server.settings import (
@@ -47,6 +50,10 @@ def serve_fleet(settings: ServerSettings) -> None:
     _check(settings)
     environments = replica_environments(settings.engine, settings.data_parallel_size)
     require_extra("fleet", "vllm_router")
+    if settings.prefill_replicas:
+        require_extra("disaggregation", "nixl")
+        shared = {HOST_VARIABLE: LOOPBACK, PORT_VARIABLE: "0", KEY_VARIABLE: secrets.token_hex()}
+        environments = [own | shared for own in environments]
     start_log()
     allow_many_connections()
     with ExitStack() as held:
@@ -57,7 +64,7 @@ def serve_fleet(settings: ServerSettings) -> None:
         # holds 107 bytes.
         short = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES else "/tmp"
         folder = held.enter_context(tempfile.TemporaryDirectory(prefix="everyflop-", dir=short))
-        has_gateway = needs_gateway(settings, main.getsockname()[0])
+        has_gateway = needs_gateway(settings, main.getsockname()[0]) or settings.prefill_replicas > 0
         key = secrets.token_urlsafe(32) if settings.api_keys or has_gateway else None
         ports = RouterPorts(held.enter_context(bind(LOOPBACK)) if has_gateway else main, metrics, key_check, nowhere)
         gateways = [Gateway(settings, main, ports.main, None if settings.api_keys else key)] if has_gateway else []
@@ -87,6 +94,11 @@ def _check(settings: ServerSettings) -> None:
             "--lora-dir cannot go with --data-parallel-size: the router would load an adapter on one replica only. "
             "Use --lora-modules."
         )
+    if settings.engine.kv_transfer_config is not None and not settings.prefill_replicas:
+        raise InputError(
+            "--kv-transfer-config cannot go with --data-parallel-size. For prefill and decode replicas on this "
+            "machine, use --disaggregate; for a router of your own, start single servers."
+        )
     if settings.kv_events is not None:
         raise InputError(
             "--kv-events-config cannot go with --data-parallel-size: a fleet's events go to its own router. "
@@ -108,6 +120,11 @@ def _replica_settings(
         engine = replace(engine, seed=engine.seed ^ index)
     if engine.kv_offload_dir is not None:
         engine = replace(engine, kv_offload_dir=os.path.join(engine.kv_offload_dir, f"replica-{index}"))
+    has_events = settings.router_policy == "kv_aware"
+    if engine.kv_transfer_config is not None:
+        role = "kv_producer" if index < settings.prefill_replicas else "kv_consumer"
+        engine = replace(engine, kv_transfer_config=engine.kv_transfer_config | {"kv_role": role, "engine_id": None})
+        has_events &= role == "kv_producer"
     events = KVEventsConfig(True, "zmq", f"ipc://{folder}/{index}", f"ipc://{folder}/{index}-replay")
     crowded = usable_cores() < CORES_FOR_POLLING * len(ports)
     polling = False if settings.process.polling is None and crowded else settings.process.polling
@@ -120,8 +137,9 @@ def _replica_settings(
         tls=None,
         # The supervisor restarts the whole replica, having taken it from the router.
         process=replace(settings.process, polling=polling, max_restarts=0),
-        kv_events=events if settings.router_policy == "kv_aware" else None,
+        kv_events=events if has_events else None,
         data_parallel_size=1,
+        prefill_replicas=0,
         replica=ReplicaPlace(
             index, tuple(url_of(port) for port in ports if port is not ports[index]), key, has_gateway
         ),
@@ -143,7 +161,11 @@ async def _run(
     # The router remembers each verdict for good, so it must not come from a replica, which may be down.
     key_check = web.ServerRunner(web.Server(check_key, access_log=None))
     await key_check.setup()
-    router = Router(settings, ports, key, lambda: [replica.url for replica in replicas if replica.ready])
+    if settings.prefill_replicas:
+        router: Router = (split := SplitRouter(settings, ports, key, replicas))
+        gateways[0].bypass = split.bypass
+    else:
+        router = Router(settings, ports, key, lambda: [replica.url for replica in replicas if replica.ready])
     try:
         if key:
             await web.SockSite(key_check, ports.key_check).start()
@@ -201,9 +223,11 @@ class _Fleet:
             await self._router.start()
             for gateway in self._gateways:
                 await gateway.start()
+            count, prefills = len(self._replicas), self._settings.prefill_replicas
             log.info(
-                "Serving %s on %s (%d replicas, %s routing; the router's metrics are at %s/metrics).",
-                *(self._settings.model_names[0], url, len(self._replicas)),
+                "Serving %s on %s (%s replicas, %s routing; the router's metrics are at %s/metrics).",
+                *(self._settings.model_names[0], url),
+                f"{prefills} prefill and {count - prefills} decode" if prefills else count,
                 *(self._settings.router_policy, metrics_url),
             )
             async with asyncio.TaskGroup() as serving:
@@ -235,6 +259,7 @@ class _Fleet:
             while not member.ready:
                 if restarts >= allowed:
                     log.error("%s stays down: --max-restarts (%d) is used up.", member.name, allowed)
+                    member.is_given_up = True
                     return
                 restarts += 1
                 log.warning("%s is restarting, try %d of %d.", member.name, restarts, allowed)

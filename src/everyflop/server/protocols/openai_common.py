@@ -26,7 +26,7 @@ NULL_IN_CHOICE = dict.fromkeys(("routed_experts", "weight_versions"))
 _NULL_IN_ANSWER = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params", "ec_transfer_params"))
 # Beams go by the model's own logprobs, which none of these could change.
 _NOT_WITH_BEAMS = (
-    *("logit_bias", "bad_words", "allowed_token_ids", "logprob_token_ids", "thinking_token_budget", "min_tokens"),
+    *("logit_bias", "bad_words", "allowed_token_ids", "logprob_token_ids", "thinking_token_budget"),
     *("presence_penalty", "frequency_penalty"),
 )
 
@@ -86,6 +86,8 @@ class CompletionFields(SamplingFields, kw_only=True):
         if not self.use_beam_search:
             return job
         clashes = {name: getattr(self, name) for name in _NOT_WITH_BEAMS} | {
+            # A router sets it on the request that it sends ahead to a prefill server.
+            "min_tokens": self.min_tokens and not (job.params.max_tokens == 1 and self.kv_transfer_params),
             "repetition_penalty": self.repetition_penalty not in (None, 1),
             "prompt_logprobs": job.params.prompt_logprobs is not None,
             "structured_outputs": any(reading.grammar for reading in job.readings or [job.reading]),

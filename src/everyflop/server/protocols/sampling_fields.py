@@ -15,13 +15,14 @@ from everyflop.core.sampling import (
 )
 from everyflop.frontend.prompts import PromptOptions
 from everyflop.server.served_model import ServedModel
+from everyflop.server.tickets import TransferParams
 
 _PASSED_ON = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"),
     *("min_tokens", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
     *("bad_words", "allowed_token_ids", "thinking_token_budget", "stream_interval", "watermarking"),
 )
-_REFUSED = ("logits_processors", "vllm_xargs", "kv_transfer_params", "ec_transfer_params")
+_REFUSED = ("logits_processors", "vllm_xargs", "ec_transfer_params")
 
 
 class StructuredOutputs(Struct):
@@ -97,6 +98,7 @@ class SamplingFields(Struct, kw_only=True):
     watermarking: bool | None = None
     cache_salt: str | None = None
     priority: int | None = None
+    kv_transfer_params: TransferParams | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None
@@ -106,7 +108,6 @@ class SamplingFields(Struct, kw_only=True):
     # Listed so that a value is refused, not ignored.
     logits_processors: Any = None
     vllm_xargs: Any = None
-    kv_transfer_params: Any = None
     ec_transfer_params: Any = None
 
     def prompt_options(self) -> PromptOptions:

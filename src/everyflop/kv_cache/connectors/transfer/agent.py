@@ -12,8 +12,8 @@ from everyflop.core.errors import EveryflopError, InputError
 from everyflop.kv_cache.connectors.transfer.slots import Slot
 from everyflop.kv_cache.connectors.transfer.wire import Place, TransferError
 
-# Between two looks at a read under way.
-POLL_S = 0.00005
+# Between two looks at a read under way. Over TCP each round of a look moves one segment.
+POLL_S, _ROUNDS = 0.00005, 32
 
 
 class Agent:
@@ -78,7 +78,8 @@ class Agent:
         with self._calling():
             state = "ERR"
             try:
-                state = self._agent.check_xfer_state(handle)
+                looks = (self._agent.check_xfer_state(handle) for _ in range(_ROUNDS))
+                state = next((look for look in looks if look != "PROC"), "PROC")
             finally:
                 if state != "PROC":
                     handle.release()
@@ -86,9 +87,9 @@ class Agent:
                 raise TransferError("the read failed")
             return bool(state == "DONE")
 
-    def progress(self, rounds: int = 1) -> None:
+    def progress(self) -> None:
         with self._calling():
-            for _ in range(rounds):
+            for _ in range(_ROUNDS):
                 self._agent.get_new_notifs()
 
     @contextmanager

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import InputError
-from everyflop.core.kv_transfer import Address, KVTransferConfig, Lease, TransferInfo
+from everyflop.core.kv_transfer import HOST_VARIABLE, PORT_VARIABLE, Address, KVTransferConfig, Lease, TransferInfo
 from everyflop.kv_cache.connectors.connector import KVConnector, Pages
 from everyflop.kv_cache.connectors.identity import named_facts
 from everyflop.kv_cache.connectors.pools import pools_of
@@ -26,7 +26,6 @@ from everyflop.kv_cache.connectors.transfer.slots import SLOTS, Slot, mark_strea
 from everyflop.kv_cache.connectors.transfer.wire import VERSION
 from everyflop.runner.paged_model import PagedModel
 
-HOST_VARIABLE, PORT_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
 _FORGET_PRODUCER_S = 600
 _WARNING_INTERVAL_S = 10
 
@@ -43,7 +42,7 @@ class NixlConnector:
         models: list[tuple[Path, PagedModel]],
         store: KVConnector | None,
     ) -> None:
-        self.store, self._settings, self._device = store, settings, models[0][1].device
+        self.store, self._device = store, models[0][1].device
         extra, address, key = settings.kv_connector_extra_config, _side_channel_address(), transfer_key()
         listener = listen(address) if settings.produces else None
         pools = pools_of([model for _, model in models])
@@ -72,6 +71,7 @@ class NixlConnector:
         self._users: Counter[Lease] = Counter()
         self._pulls: dict[int, tuple[Address, Pull]] = {}
         self._failed: dict[int, str] = {}
+        self.refused = self._failed if settings.kv_load_failure_policy == "fail" else {}
         self._news = threading.Event()
         self._totals: Counter[str] = Counter()
         self._warned_at = -float("inf")
@@ -85,9 +85,6 @@ class NixlConnector:
     def offers(self, load_id: int) -> bool:
         lease = self._expected.get(load_id)
         return lease is not None and lease.producer is not None and load_id not in self._failed
-
-    def refused(self) -> dict[int, str]:
-        return self._failed if self._settings.kv_load_failure_policy == "fail" else {}
 
     def forget(self, load_id: int) -> None:
         self._failed.pop(load_id, None)
@@ -213,7 +210,7 @@ class NixlConnector:
         self._totals["transfer_failures"] += 1
         if time.monotonic() - self._warned_at > _WARNING_INTERVAL_S:
             self._warned_at = time.monotonic()
-            log.warning("%s %s", message, "The request fails." if self.refused() else "They are computed here.")
+            log.warning("%s %s", message, "The request fails." if self.refused else "They are computed here.")
 
 
 def _side_channel_address() -> Address:

@@ -14,7 +14,6 @@ from everyflop.kv_cache.connectors.transfer.slots import Slot
 from everyflop.kv_cache.connectors.transfer.wire import Call, Keep, Link, Stage, Staged, TransferError, Unstage, Welcome
 
 _TICK_S = 0.1
-_ROUNDS_A_TICK = 64
 
 
 def listen(address: Address) -> socket.socket:
@@ -57,7 +56,7 @@ class Producer:
             except TimeoutError:
                 # A read that stalled holds a slot of the consumer's until this side helps it to its end.
                 with suppress(TransferError):
-                    self._agent.progress(_ROUNDS_A_TICK)
+                    self._agent.progress()
             except (OSError, RuntimeError):  # Closed, or out of files or threads for now.
                 time.sleep(_TICK_S)
 

@@ -64,6 +64,8 @@ async def _create(request: web.Request) -> web.StreamResponse:
         return prepared
     exchange, history = prepared
     exchange.arrived_at = arrived_at
+    if exchange.is_prefill_only:
+        return await exchange.respond(request)
     if exchange.response["background"]:
         return await _start_in_background(request, exchange, history)
     if exchange.response["store"]:
