@@ -22,7 +22,8 @@ from tests.tiny import save_tiny_tokenizer
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("embedder")
     oracle = save_pooling_model(folder, modules={"Pooling": {}, "Normalize": {}}, is_matryoshka=True)
-    with running_server(folder, "--device", "cpu", "--max-num-batched-tokens", 64) as running:
+    flags = "--runner", "pooling", "--device", "cpu", "--max-num-batched-tokens", 64
+    with running_server(folder, *flags, environment={"VLLM_SERVER_DEV_MODE": "1"}) as running:
         rows = torch.stack([hidden_states(*oracle, text).mean(0) for text in TEXTS])
         running.expected, running.tokenizer = torch.nn.functional.normalize(rows).numpy(), oracle[1]
         yield running
@@ -92,6 +93,7 @@ def test_scores_and_reranking_by_cosine(server):
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, f"from 3 to {CONTEXT}"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["c"] * 3}, "2 queries and 3 documents"),
         ("/rerank", {"query": "a", "documents": []}, "documents must have"),
+        ("/pause", {}, "cannot pause"),
         ("/classify", {"input": "a"}, "has no classifier"),
         ("/v1/completions", {"prompt": "a"}, "generates no text"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "generates no text"),

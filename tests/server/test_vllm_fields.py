@@ -101,7 +101,7 @@ NO_EFFECT = {
     "session_id": "s",
     # No space is put between special tokens by a tokenizer.json, in vLLM either.
     "spaces_between_special_tokens": False,
-    # These concern media, which are refused.
+    # These concern media, of which the request has none.
     "media_io_kwargs": {"video": {}},
     "mm_processor_kwargs": {"a": 1},
     "mm_payload": "none",

@@ -185,9 +185,8 @@ class Frontend:
                 job.reading = (chat_format or self.chat_format).reading(marked, text, params.structured_outputs)
                 if job.readings is not None:
                     job.readings.append(job.reading)
-                if marked.embeddings:
-                    prompt = EmbeddedPrompt(text, marked.embeddings)
-                self._add_prompt(job, prompt, options, conversation.add_special_tokens)
+                given = EmbeddedPrompt(text, marked.embeddings) if marked.embeddings else prompt
+                self._add_prompt(job, given, options, conversation.add_special_tokens)
                 self._add_rules(job, rules, job.reading.reasoning, job.reading.reasoning_open)
         return job
 

@@ -10,8 +10,7 @@ from PIL.Image import Resampling
 
 from everyflop.core.errors import InputError, ModelError
 from everyflop.frontend.images import layouts
-from everyflop.models.config import read_config
-from everyflop.support.files import read_json
+from everyflop.models.config import read_config, read_fields
 
 Colours = tuple[tuple[float, ...], tuple[float, ...]]
 _HALVES: Colours = (0.5,) * 3, (0.5,) * 3
@@ -138,14 +137,15 @@ _FAMILIES: dict[str, Callable[[Settings], Processor]] = {
 class ProcessorFiles:
     def __init__(self, folder: Path) -> None:
         names = ("config.json", "preprocessor_config.json", "processor_config.json")
-        self.config, older, newer = (read_json(folder / name) if (folder / name).is_file() else {} for name in names)
+        files = (read_fields(folder / name).values if (folder / name).is_file() else {} for name in names)
+        self.config, older, newer = files
         if not self.config and (folder / "params.json").is_file():
             self.config = read_config(folder).values
         self._values = newer.get("image_processor") or older
 
     def processor(self, overrides: Mapping[str, Any]) -> Processor:
         """`overrides` are vLLM's `mm_processor_kwargs`."""
-        if (family := _FAMILIES.get(self.config.get("model_type"))) is None:
+        if (family := _FAMILIES.get(self.config.get("model_type", ""))) is None:
             raise ModelError(f"No image processor is known for the model type {self.config.get('model_type')!r}.")
         # A `size` that is given must not lose to the files' older names for the same bounds.
         stale = ("min_pixels", "max_pixels") if "size" in overrides else ()
