@@ -3,8 +3,10 @@
 import os
 import random
 import secrets
+import shutil
 import socket
 import threading
+from collections import defaultdict
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import count
@@ -151,6 +153,48 @@ def test_other_settings_give_what_they_give_alone(folder, settings):
     with pair(folder, **settings) as (producer, consumer):
         assert generate(consumer, [PROMPT], lease=prefill(producer, [PROMPT])) == wanted
         assert generate(consumer, [PROMPT])[0][1] == 96 * consumer.config.enable_prefix_caching
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "pages"), [("mixed", 50), ("recurrent", 20)])
+def test_random_traffic_through_small_pools_with_aborts(tmp_path, name, pages):
+    folder, rng = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1]), random.Random(1)
+    prompts = [PROMPT[: rng.randrange(60)] + random_ids(rng.randrange(1, 60), seed) for seed in range(60)]
+    wanted, sizes = expected(start(folder), prompts), {"num_gpu_blocks_override": pages, "max_num_seqs": 3}
+    with pair(folder, async_scheduling=True, extra={"kv_lease_duration": 1000}, **sizes) as (producer, consumer):
+        for index, prompt in enumerate(prompts):
+            producer.add(Request(index, prompt, exactly(1), lease=Lease(f"lease {index}")))
+        tokens, aborted = defaultdict(list), set()
+        while producer.has_work or consumer.has_work:
+            for index in producer.step().finished if producer.has_work else ():
+                lease = Lease(f"lease {index}", producer.info.kv_transfer.side_channel)
+                consumer.add(Request(index, prompts[index], exactly(6), lease=lease))
+            output = consumer.step()
+            for index, token in zip(output.request_ids, output.token_ids, strict=True):
+                tokens[index].append(token)
+            assert all(started.cached_tokens == wanted[index][1] for index, started in output.started.items())
+            if rng.random() < 0.03 and (open_ids := list(consumer.loop.scheduler.sequences)):
+                aborted.add(index := rng.choice(open_ids))
+                consumer.abort(index)
+            producer.audit()
+            consumer.audit()
+        assert all(tokens[index] == wanted[index][0] for index in set(range(60)) - aborted)
+        assert consumer.stats().transfer_failures == 0
+
+
+def test_engines_name_what_they_differ_in(folder, tmp_path):
+    def facts(folder, **settings):
+        with closing(start(folder, "kv_consumer", **settings)) as engine:
+            return engine.info.kv_transfer.facts.items()
+
+    ours = facts(folder)
+    assert facts(shutil.copytree(folder, tmp_path / "moved"), max_num_seqs=2) == ours
+    for theirs, name in (
+        (facts(save_tiny_model(tmp_path / "tuned", seed=1)), "weights"),
+        (facts(folder, kv_cache_dtype="fp8"), "--kv-cache-dtype"),
+        (facts(folder, block_size=32), "--block-size"),
+    ):
+        assert list(dict(theirs - ours)) == [name]
 
 
 def test_a_lease_serves_only_its_own_prompt_adapter_and_salt(folder, tmp_path):
