@@ -7,10 +7,10 @@ from statistics import mean
 
 import pytest
 
-from everyflop.bench.planning import disaggregation
+from everyflop.bench.disaggregation import advice
+from everyflop.bench.disaggregation.replay import ReplicaModel
 from everyflop.bench.planning.footprint import read_footprint
 from everyflop.bench.planning.plan import Deployment
-from everyflop.bench.planning.replay import ReplicaModel
 from everyflop.core.errors import InputError
 from everyflop.hardware.datasheets import find_datasheet
 from tests.bench.harness import LLAMA_8B, command
@@ -24,7 +24,7 @@ def llama(tmp_path):
 
 @pytest.fixture
 def advise(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(disaggregation, "_REQUESTS_A_REPLICA", 100)
+    monkeypatch.setattr(advice, "_REQUESTS_A_REPLICA", 100)
 
     def run(lengths, *flags):
         rng = random.Random(0)

@@ -1,5 +1,6 @@
 """Prefill and decode servers behind the real vllm-router, with real NIXL. A single server is the oracle."""
 
+import asyncio
 import base64
 import http.client
 import os
@@ -12,8 +13,13 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from everyflop.api.async_engine import AsyncEngine
+from everyflop.core.config import EngineConfig
 from everyflop.core.errors import InputError, RequestError
 from everyflop.core.kv_transfer import KVTransferConfig, Lease, TransferInfo
+from everyflop.engine.client import ProcessConfig
+from everyflop.frontend.config import FrontendConfig
+from everyflop.frontend.frontend import Frontend
 from everyflop.kv_cache.connectors.transfer.key import KEY_VARIABLE
 from everyflop.server.tickets import Tickets, TransferParams
 from tests.adapters import save_adapter
@@ -86,6 +92,20 @@ def test_a_request_for_the_other_role_is_refused(monkeypatch, role, params, stre
 def test_a_fleet_that_cannot_be_is_refused_before_anything_loads(flags, message):
     with pytest.raises(InputError, match=message):
         command("serve", "no-such-model", *flags)
+
+
+def test_tickets_follow_the_engine_across_a_restart(script_folder):
+    async def restart():
+        config = EngineConfig(model=str(script_folder))
+        process = ProcessConfig(engine_class="tests.server.scripted_engine:ScriptedEngine")
+        engine, seen = AsyncEngine(config, Frontend(config, FrontendConfig()), process), []
+        for _ in range(2):
+            await engine.client.start()
+            seen.append(engine.frontend.info)
+            await engine.client.stop()
+        assert seen[0] is not seen[1] is engine.client.info
+
+    asyncio.run(restart())
 
 
 def mixed_requests(count, seed=0):

@@ -24,6 +24,7 @@ HONOURED = {
     "--max-lora-rank": "64", "--otlp-traces-endpoint": "grpc://127.0.0.1:1", "--max-num-batched-tokens": "2K",
     "--max-num-seqs": "2", "--scheduling-policy": "priority", "--async-scheduling": "", "--stream-interval": "4",
     "--speculative-config,-sc": """'{"method": "ngram"}'""", "--spec-method": "ngram", "--spec-model": "org/draft",
+    "--kv-transfer-config": """'{"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'""",
     "--spec-tokens": "3", "--kv-events-config": """'{"enable_kv_cache_events": true}'""",
     "--structured-outputs-config": """'{"disable_additional_properties": true}'""",
     "--profiler-config": """'{"profiler": "cuda"}'""", "--disable-log-stats": "", "--shutdown-timeout": "0",
@@ -83,5 +84,5 @@ REFUSED = """
     --enable-elastic-ep --worker-cls= --worker-extension-cls= --calculate-kv-scales
     --kv-cache-dtype-skip-layers=* --kv-offloading-backend= --offload-group-size= --mm-encoder-only
     --lora-dtype= --lora-target-modules=* --default-mm-loras= --enable-mixed-moe-lora-format --scheduler-cls=
-    --diffusion-config,-dc= --kv-transfer-config= --ec-transfer-config=
+    --diffusion-config,-dc= --ec-transfer-config=
 """

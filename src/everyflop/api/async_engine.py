@@ -82,6 +82,7 @@ class AsyncEngine:
             self.client = EngineClient(config, replace(process, engine_class=_POOLING_ENGINE), self._route_rows)
         else:
             self.client = EngineClient(config, process, self._route)
+        self.client.on_launch.append(self._read_info)
         self.client.on_loss.append(self.fail_all)
         self._router = OutputRouter(observer)
         self.control = AsyncControl(self.client, self.abort_all, lambda: not self._router)
@@ -90,8 +91,11 @@ class AsyncEngine:
 
     async def start(self) -> None:
         await self.client.start()
-        self.frontend.info = self.client.info
         self._grammars = GrammarChecker(self.client.info)
+
+    async def _read_info(self) -> None:
+        """A restarted engine can have another side channel, and other weights behind the same path."""
+        self.frontend.info = self.client.info
 
     async def stop(self) -> None:
         await self.stop_checker()

@@ -58,12 +58,13 @@ def plan(
     json_path: Annotated[Path | None, Option("--json", help="Save the plan.")] = None,
 ) -> None:
     """Say whether a model fits, for how many users, and the most that the GPUs could deliver."""
+    from everyflop.bench.disaggregation.advice import MOST_REQUESTS, Targets, advise
+    from everyflop.bench.disaggregation.printing import print_advice
     from everyflop.bench.load.traces import read_trace
-    from everyflop.bench.planning.disaggregation import MOST_REQUESTS, Targets, advise
     from everyflop.bench.planning.footprint import read_footprint
     from everyflop.bench.planning.offload import plan_offload, usual_link_gb_s
     from everyflop.bench.planning.plan import GIB, Deployment, make_plan
-    from everyflop.bench.planning.printing import print_advice, print_plan, print_sources
+    from everyflop.bench.planning.printing import print_plan, print_sources
     from everyflop.bench.saved import read_all_reduce
 
     sheet = find_datasheet(gpu)

@@ -28,7 +28,14 @@ GPU_PASS_TOKENS, CPU_PASS_TOKENS = 32_768, 1024
 PASS_SEQUENCES = 2048
 _ONLY_FOR_GENERATION = (
     *("tensor_parallel_size", "pipeline_parallel_size", "speculative_config", "enable_lora", "deterministic"),
-    *("cpu_offload_gb", "kv_offload_gb", "kv_transfer_config", "enable_sleep_mode", "weight_transfer_config"),
+    *(
+        "cpu_offload_gb",
+        "kv_offload_gb",
+        "kv_transfer_config",
+        "enable_sleep_mode",
+        "weight_transfer_config",
+        "kv_transfer_config",
+    ),
 )
 
 

@@ -9,9 +9,9 @@ from functools import partial
 from itertools import accumulate, cycle, islice, pairwise
 from math import isfinite
 
+from everyflop.bench.disaggregation.replay import Demand, ReplicaModel, Served
 from everyflop.bench.load.shapes import Shape, shared_prefixes
 from everyflop.bench.planning.plan import Deployment
-from everyflop.bench.planning.replay import Demand, ReplicaModel, Served
 from everyflop.core.errors import InputError
 from everyflop.support.progress import track
 

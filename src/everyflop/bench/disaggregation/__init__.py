@@ -1,0 +1,1 @@
+"""`plan --trace`: whether a fleet should split prefill from decode."""
