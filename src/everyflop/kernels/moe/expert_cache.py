@@ -17,7 +17,8 @@ from everyflop.kernels.runtime.launch import kernel_chip, launch
 DECAY = 0.99
 # A longer step counts as this many tokens, so that one prompt does not outweigh all that was learned.
 MOST_TOKENS_COUNTED = 16
-FETCH_BLOCK, FETCH_WARPS = 2048, 4
+# These keep 256 KiB on the link, which fills it. More only scatters the reads.
+FETCH_BLOCKS, FETCH_BLOCK, FETCH_WARPS = 32, 2048, 4
 
 
 class CacheState(NamedTuple):
@@ -142,10 +143,10 @@ def _fetch_rows(
 
 def fetch(sources: Sequence[Tensor], targets: Sequence[Tensor], moves: Tensor) -> None:
     """Make the `moves`: from rows of `sources`, which are pinned, to rows of `targets`. All are `as_rows`."""
-    if (chip := kernel_chip(moves, "moe")) is None:
+    if kernel_chip(moves, "moe") is None:
         return fetch_reference(sources, targets, moves)
     tensors, widths = (tuple(sources), tuple(targets), moves), tuple(source.shape[1] for source in sources)
-    launch(_fetch_kernel, (chip.sm_count,), *tensors, widths, FETCH_BLOCK, num_warps=FETCH_WARPS)
+    launch(_fetch_kernel, (FETCH_BLOCKS,), *tensors, widths, FETCH_BLOCK, num_warps=FETCH_WARPS)
 
 
 def as_rows(tensor: Tensor) -> Tensor:
