@@ -124,7 +124,9 @@ def test_a_long_text_is_refused_by_its_place_or_cut_inside_its_special_tokens(tm
     assert_close(embedded(llm, {"prompt_token_ids": result.prompt_token_ids}), [torch.tensor(result.outputs.data)])
     many = embedded(llm, [f"{number}" for number in range(600)])
     assert_close(many[[0, 255, 256, 599]], embedded(llm, ["0", "255", "256", "599"]))
-    assert not llm.engine.has_work
+    cosines = [result.outputs.score for result in llm.score("0", [f"{number}" for number in range(600)])]
+    assert_close(cosines, many @ many[0])
+    assert llm.embed([]) == [] and not llm.engine.has_work
 
 
 @pytest.mark.parametrize(

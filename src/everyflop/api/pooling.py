@@ -1,6 +1,9 @@
 """`LLM`'s calls for a model that pools."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -19,8 +22,7 @@ from everyflop.frontend.frontend import Frontend
 from everyflop.frontend.pooling import Pooler, Text, TextOptions, Tokenized
 from everyflop.support.progress import progress_bar
 
-# The device works on one part while the next is tokenised.
-_PART = 256
+_PART, _PARTS_AHEAD = 256, 3
 _request_ids = count()
 
 Prompts = Prompt | Sequence[Prompt]
@@ -109,15 +111,16 @@ class PoolingMethods:
         self, total: int, tokenize: Callable[[int], Tokenized], show_progress: bool
     ) -> Iterator[tuple[int, Tokenized, bytes]]:
         """Each part, as it finishes: its first index, its tokens and its rows."""
-        engine, upcoming = self.engine, list(reversed(range(0, total, _PART)))
+        engine, upcoming = self.engine, _ahead(tokenize, range(0, total, _PART))
         parts: dict[int, tuple[int, Tokenized]] = {}
         try:
-            with progress_bar("Pooling", total, show_progress) as advance:
-                while upcoming or parts:
-                    while upcoming and not engine.has_a_full_pass:
-                        request_id, first = next(_request_ids), upcoming.pop()
-                        parts[request_id] = first, tokenize(first)
-                        engine.pool(parts[request_id][1].request(request_id))
+            with closing(upcoming), progress_bar("Pooling", total, show_progress) as advance:
+                while True:
+                    while not engine.has_a_full_pass and (part := next(upcoming, None)):
+                        parts[request_id := next(_request_ids)] = part
+                        engine.pool(part[1].request(request_id))
+                    if not parts:
+                        return
                     for request_id, rows in (engine.step().pooled or {}).items():
                         first, tokenized = parts.pop(request_id)
                         yield first, tokenized, rows
@@ -125,6 +128,19 @@ class PoolingMethods:
         finally:
             for request_id in parts:
                 engine.abort(request_id)
+
+
+def _ahead(tokenize: Callable[[int], Tokenized], firsts: range) -> Generator[tuple[int, Tokenized], None, None]:
+    """The tokenizer works without the GIL, so later parts are made while the caller launches kernels."""
+    if len(firsts) < 2:
+        yield from ((first, tokenize(first)) for first in firsts)
+        return
+    with ThreadPoolExecutor(_PARTS_AHEAD, "tokenize") as threads:
+        pending = deque(threads.submit(tokenize, first) for first in firsts[:_PARTS_AHEAD])
+        for index, first in enumerate(firsts):
+            tokenized = pending.popleft().result()
+            pending.extend(threads.submit(tokenize, later) for later in firsts[index + _PARTS_AHEAD :][:1])
+            yield first, tokenized
 
 
 def _texts(prompts: Any) -> list[Text]:
