@@ -102,7 +102,7 @@ def main():
     parser.add_argument("--texts", type=int, default=8192)
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[256, 512], help="sentence-transformers'.")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[64, 256], help="sentence-transformers'.")
     parser.add_argument("--pass-tokens", type=int, nargs="*", default=[], help="Ours, beside the default.")
     parser.add_argument("--profile", action="store_true")
     arguments = parser.parse_args()
