@@ -225,7 +225,10 @@ def test_the_other_routes_work_and_nothing_listens_beyond_loopback(fleet, alone)
         body = {"prompt": text, "max_tokens": 3, "temperature": 0} | options
         ours, theirs = ([one["text"] for one in each.ok("/v1/completions", body)["choices"]] for each in (fleet, alone))
         assert ours == theirs
-    assert fleet.metric("everyflop:kv_transfer_failures_total") == 0
+    body = {"token_ids": list(range(10, 60)), "sampling_params": {"max_tokens": 3, "temperature": 0}}
+    before = pulled_pages(fleet)
+    assert written(fleet, "/inference/v1/generate", body) == written(alone, "/inference/v1/generate", body)
+    assert pulled_pages(fleet) > before and fleet.metric("everyflop:kv_transfer_failures_total") == 0
     assert alone.call("/v1/completions", {"prompt": "a", "kv_transfer_params": {"do_remote_decode": True}})[0] == 400
 
 

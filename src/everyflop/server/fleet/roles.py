@@ -13,8 +13,15 @@ from everyflop.server.fleet.members import Replica
 from everyflop.server.fleet.router import Router, RouterPorts
 from everyflop.server.settings import ServerSettings
 
-_SPLIT_PATHS = ("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/responses")
-_SPLIT_PATHS += ("/v1/messages", "/invocations")
+_SPLIT_PATHS = (
+    "/v1/chat/completions",
+    "/v1/chat/completions/batch",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/invocations",
+    "/inference/v1/generate",
+)
 _ROUTERS_OWN = ("/readiness", "/liveness", "/list_workers", "/workers")
 
 

@@ -58,7 +58,7 @@ class NixlConnector:
         self.info = TransferInfo(
             settings.engine_id or str(uuid.uuid4()),
             named_facts(config, models) | {"transfer protocol": str(VERSION)},
-            listener and listener.getsockname()[:2],
+            listener.getsockname()[:2] if listener else None,
         )
         self._leases = Leases(extra.kv_lease_duration)
         self._producer = listener and Producer(listener, key, agent, outgoing, self._leases, extra.kv_transfer_timeout)
