@@ -1,9 +1,10 @@
 """What sleep frees and what waking takes, against a plain copy of the weights' bytes from pinned memory. Needs a GPU.
 
-python -m benchmarks.sleep CONFIG_FOLDER results.json [--rounds 3]
+python -m benchmarks.sleep CONFIG_FOLDER results.json [--rounds 3] [--updates]
 
 The engine has dummy weights and its default share of the card. After each waking it must give the very tokens and
-logprobs that it gave before. The last figure is an update by tensors of this process, as a trainer on the card makes.
+logprobs that it gave before. It is woken at once, and after a moment such as any training step takes.
+--updates adds level 2, and updates by tensors of this process, as a trainer on the card makes them.
 """
 
 import argparse
@@ -21,6 +22,8 @@ from everyflop.models.loading.checkpoint import DummyCheckpoint
 from everyflop.models.loading.loader import Loader
 from everyflop.models.placement import GIB
 from everyflop.support.files import write_json
+
+LATER_S = 0.75
 
 
 class Shapes(DummyCheckpoint):
@@ -68,26 +71,29 @@ def update(llm, shapes):
     return timed(llm.update_weights, {"update_info": {"weights": weights}}), timed(llm.finish_weight_update)
 
 
-def measure(model, rounds):
+def measure(model, rounds, updates):
     rate = link_bytes_per_second()
     torch.cuda.empty_cache()
     llm = LLM(model, load_format="dummy", enable_sleep_mode=True, weight_transfer_config={"backend": "inproc"})
-    # A reload draws its dummies in another order than the start does.
-    llm.collective_rpc("reload_weights")
+    if updates:
+        # A reload draws its dummies in another order than the start does.
+        llm.collective_rpc("reload_weights")
     decoder, expected = llm.engine.runner.decoder, answers(llm)
     weight_bytes = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors_of(decoder, weights=True)}.values())
     yield {"link_gb_per_s": rate / 1e9, "weight_bytes": weight_bytes, "copy_s": weight_bytes / rate}
-    sleeps, wakes = [], []
-    for _ in range(rounds):
-        awake = used_bytes()
-        sleeps.append(timed(llm.sleep, 1))
-        asleep = used_bytes()
-        wakes.append(timed(llm.wake_up))
-        assert answers(llm) == expected, "the engine woke with other answers"
-    yield {"awake_bytes": awake, "asleep_bytes": asleep, "freed": 1 - asleep / awake}
-    yield {"sleep_s": sleeps, "wake_s": wakes, "wake_over_copy": median(wakes) * rate / weight_bytes}
-    llm.sleep(1)
-    yield {f"wake_{tag}_s": timed(llm.wake_up, [tag]) for tag in ("weights", "kv_cache")}
+    awake = used_bytes()
+    yield {"first_sleep_s": timed(llm.sleep, 1), "awake_bytes": awake, "freed": 1 - used_bytes() / awake}
+    llm.wake_up()
+    for name, asleep_s in (("wake_at_once", 0), ("wake_later", LATER_S)):
+        sleeps, wakes = [], []
+        for _ in range(rounds):
+            sleeps.append(timed(llm.sleep, 1))
+            time.sleep(asleep_s)
+            wakes.append(timed(llm.wake_up))
+            assert answers(llm) == expected, "the engine woke with other answers"
+        yield {"sleep_s": sleeps, f"{name}_s": wakes, f"{name}_over_copy": median(wakes) * rate / weight_bytes}
+    if not updates:
+        return
     yield {"level_2_sleep_s": timed(llm.sleep, 2), "level_2_freed": 1 - used_bytes() / awake}
     yield {"level_2_wake_s": timed(llm.wake_up)}
     llm.collective_rpc("reload_weights")
@@ -102,9 +108,10 @@ def main():
     parser.add_argument("model")
     parser.add_argument("results", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--updates", action="store_true")
     options, began = parser.parse_args(), time.perf_counter()
     record = {"format": "everyflop.sleep", "format_version": 1, **provenance(torch.cuda.get_device_name())}
-    for figures in measure(options.model, options.rounds):
+    for figures in measure(options.model, options.rounds, options.updates):
         print(f"{time.perf_counter() - began:5.1f} s", json.dumps(figures), flush=True)
         write_json(options.results, record := record | figures)
 

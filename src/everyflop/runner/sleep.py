@@ -1,22 +1,29 @@
 """Holds the weights and the KV cache where their memory can be given back to a trainer."""
 
 from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from everyflop.core.errors import ModelError
 from everyflop.hardware.device import memory_bytes
-from everyflop.kernels.runtime.regions import Region, host_bytes
+from everyflop.hardware.pinned import pinned_bytes
+from everyflop.hardware.transfer import upload
+from everyflop.kernels.moe.expert_cache import fetch
+from everyflop.kernels.runtime.regions import Region
 from everyflop.layers.members import tensors_of
 from everyflop.models.decoder import Decoder
 from everyflop.models.placement import GIB
 from everyflop.models.vision.tower import VisionTower
 from everyflop.speculation.drafter import Drafter
 
-# Moving the weights in needs this much beside them. On waking, a region's copy runs while the next is mapped.
-REGION_BYTES = GIB // 2
+# Moving the weights in needs this much beside them.
+REGION_BYTES = GIB
+# A region that has a copy is whole rows.
+_ROW_BYTES, _PINNING_THREADS = 1 << 20, 8
 # As from torch's allocator.
 _ALIGNMENT = 512
 
@@ -74,10 +81,13 @@ class SleepMemory:
         # A trainer in this process leaves what it has freed with torch.
         torch.cuda.empty_cache()
         try:
+            filled = [region for region in wanted if region in self._copies]
+            for region in filled:
+                region.restore()
+            for region in filled:
+                _fill(region.octets, self._copies[region])
             for region in wanted:
                 region.restore()
-                if region in self._copies:
-                    region.octets.copy_(self._copies[region], non_blocking=True)
             self._synchronize()
         except BaseException as error:
             self._synchronize()
@@ -103,8 +113,8 @@ class SleepMemory:
 
     def _move_batch(self, groups: list[list[Tensor]]) -> Region:
         sizes = list(map(_aligned_bytes, groups))
-        region = Region(sum(sizes), self._device)
-        for group, home in zip(groups, region.octets.split(sizes), strict=True):
+        region = Region(sum(sizes) + -sum(sizes) % _ROW_BYTES, self._device)
+        for group, home in zip(groups, region.octets[: sum(sizes)].split(sizes), strict=True):
             storage = group[0].untyped_storage()
             home[: storage.nbytes()].copy_(home.new_empty(0).set_(storage))
             for tensor in group:
@@ -120,7 +130,12 @@ class SleepMemory:
                 f"Sleep needs {needed / GIB:,.1f} GiB of host memory, and {free / GIB:,.1f} GiB is free. "
                 "Level 2 keeps no weights."
             )
-        self._copies |= {region: host_bytes(len(region.octets), self._device) for region in regions}
+        with ThreadPoolExecutor(_PINNING_THREADS) as threads:
+            self._copies |= zip(regions, threads.map(self._pinned_like, regions), strict=True)
+
+    def _pinned_like(self, region: Region) -> Tensor:
+        with torch.cuda.device_of(region.octets):
+            return pinned_bytes(len(region.octets), self._device)
 
     def _synchronize(self) -> None:
         if self._device.type == "cuda":
@@ -131,6 +146,14 @@ def sleep_memory(decoder: Decoder, drafter: Drafter | None, tower: VisionTower |
     memory, drafting = SleepMemory(decoder.embedding.device), tuple(vars(drafter).values()) if drafter else ()
     memory.adopt(tensors_of(decoder, weights=True), tensors_of(decoder, weights=False) + tensors_of((drafting, tower)))
     return memory
+
+
+def _fill(octets: Tensor, copy: Tensor) -> None:
+    """By a kernel: after a sleep the driver is still wiping what was freed, on the engines that would copy."""
+    rows = len(copy) // _ROW_BYTES
+    (moves,) = upload(octets.device, np.concatenate([[rows], np.arange(rows).repeat(2)]))
+    source, target = (tensor.view(torch.int32).view(rows, -1) for tensor in (copy, octets))
+    fetch([source], [target], moves)
 
 
 def _by_storage(tensors: Iterable[Tensor]) -> dict[int, list[Tensor]]:

@@ -1,6 +1,5 @@
 """Memory that can be given back and taken again at the same address, so that graphs which name it stay valid."""
 
-import ctypes
 import mmap
 import weakref
 from collections.abc import Callable
@@ -9,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from everyflop.core.errors import EveryflopError
 from everyflop.kernels.runtime.driver import call_driver, cuda_driver, use_context
@@ -49,17 +47,6 @@ class DeviceBytes:
 
     def __init__(self, address: int, nbytes: int) -> None:
         self.__cuda_array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-
-
-def host_bytes(nbytes: int, device: torch.device) -> Tensor:
-    """Pinned, for a GPU. torch's pinned memory comes in powers of two, and is never given back."""
-    if device.type != "cuda":
-        return torch.empty(nbytes, dtype=torch.uint8)
-    use_context(device.index)
-    address = int(call_driver("cuMemHostAlloc", nbytes, 0))
-    memory = (ctypes.c_ubyte * nbytes).from_address(address)
-    _free_with(memory, device.index, partial(call_driver, "cuMemFreeHost", address))
-    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class _HostRange(mmap.mmap):

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from everyflop.core.errors import InputError, ModelError
 from everyflop.hardware.device import memory_bytes
-from everyflop.kernels.runtime.regions import host_bytes
+from everyflop.hardware.pinned import pinned_bytes
 from everyflop.models.loading.checkpoint import Checkpoint
 from everyflop.models.names import plain_name
 
 GIB = 1 << 30
-_SLAB_BYTES, _ALIGNMENT = GIB // 4, 64
+_SLAB_BYTES, _ALIGNMENT = {"cuda": GIB // 4, "cpu": 1 << 20}, 64
 
 
 class StagedCheckpoint(Checkpoint):
@@ -70,7 +70,7 @@ class StagedCheckpoint(Checkpoint):
         aligned = size + -size % _ALIGNMENT
         index = next((index for index, rest in enumerate(self._rests) if len(rest) >= aligned), -1)
         if index < 0:
-            self._slabs.append(host_bytes(max(aligned, _SLAB_BYTES), self.device))
+            self._slabs.append(pinned_bytes(max(aligned, _SLAB_BYTES[self.device.type]), self.device))
             self._rests.append(self._slabs[-1])
         place, self._rests[index] = self._rests[index][:size], self._rests[index][aligned:]
         return place
