@@ -60,3 +60,8 @@ def test_counting_has_the_operators_limit(script_folder):  # noqa: F811
     for route, body in ((tokenize, TokenizeRequest(prompt="1234")), (detokenize, DetokenizeRequest([9] * 4))):
         with pytest.raises(RequestError, match="--max-tokenize-tokens"):
             route(model, body)
+
+
+def test_a_chats_own_token_ids_need_the_operators_trust(job):
+    body = HI | {"kv_transfer_params": {"prompt_token_ids": [7, 8]}}
+    assert job(body, enable_prompt_token_ids=True).prompts == [[7, 8]] and job(body).prompts == job(HI).prompts

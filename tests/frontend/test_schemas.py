@@ -4,8 +4,11 @@ import json
 import random
 import re
 from decimal import Decimal
+from itertools import combinations
 from pathlib import Path
+from typing import Annotated, Literal
 
+import jsonschema
 import pydantic
 import pytest
 
@@ -59,7 +62,7 @@ def admits(marked):
         (pydantic.TypeAdapter(Path).json_schema(), "/a", [1]),
         (pydantic.TypeAdapter(set[int]).json_schema(), [1, 2], [["a"]]),
         (pydantic.TypeAdapter(dict[pydantic.UUID4, int]).json_schema(), {}, [{"a": "b"}]),
-        ({"oneOf": [NUMBER, {"type": "number", "maximum": 0}]}, 3, ["a"]),
+        ({"oneOf": [NUMBER, TEXT]}, 3, [1.5]),
         ({"anyOf": [{"not": {}}, TEXT]}, "a", [1]),
         (TEXT | {"pattern": r"^(?=.*[A-Z])(?=.*\d)[^]{3,}\Z"}, "aB1", ["ab1", "B1"]),
         (TEXT | {"pattern": r"^(['\"]).*\1$"}, "'a'", [1]),
@@ -79,6 +82,58 @@ def test_a_generated_schema_is_accepted_and_enforced_as_far_as_it_can_be(marked,
     tools = Tools([function_definition("f", None, {"properties": {"v": schema}})], "required")
     forced = ChatFormat(marked).reading(Conversation(messages=[], tools=tools), "", None).grammar
     assert admits(forced, written_calls([{"name": "f", "arguments": {"v": valid}}], formats.HERMES))
+
+
+class Cat(pydantic.BaseModel):
+    a: Literal[1]
+
+
+class Dog(pydantic.BaseModel):
+    a: Literal[2]
+    b: int = 0
+
+
+KEYS = {"type": "object", "properties": dict.fromkeys("abc", NUMBER)}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        *(KEYS | {"minProperties": least} for least in (1, 2, 3)),
+        *(KEYS | {"maxProperties": most} for most in (0, 1, 2, 5)),
+        KEYS | {"minProperties": 2, "maxProperties": 2, "required": ["b"]},
+        KEYS | {"oneOf": [{"required": [name]} for name in "abc"]},
+        {"oneOf": [KEYS | {"required": [name]} for name in "ab"]},
+        pydantic.TypeAdapter(Annotated[Cat | Dog, pydantic.Field(discriminator="a")]).json_schema(),
+        {
+            "oneOf": [
+                {"properties": {"a": NUMBER | side}, "type": "object", "required": ["a"]}
+                for side in ({"maximum": 1}, {"minimum": 2})
+            ]
+        },
+    ],
+)
+def test_counts_of_properties_and_one_of_admit_what_a_validator_does(admits, schema):
+    grammar, validator = compile_grammar(StructuredOutputsParams(json=schema)), jsonschema.Draft202012Validator(schema)
+    for names in (names for size in range(4) for names in combinations("abc", size)):
+        for value in (dict.fromkeys(names, number) for number in (1, 2)):
+            assert admits(grammar, json.dumps(value)) == validator.is_valid(value), value
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        ({"oneOf": [NUMBER, {"type": "number", "maximum": 0}]}, "oneOf"),
+        ({"type": "object", "properties": dict.fromkeys("abcdefghijklmn", TEXT), "maxProperties": 7}, "maxProperties"),
+    ],
+)
+def test_what_cannot_be_made_exact_is_refused_by_name_but_in_a_tool_logged(marked, caplog, schema, named):
+    with pytest.raises(RequestError, match=named):
+        compile_grammar(StructuredOutputsParams(json=schema))
+    compile_grammar(StructuredOutputsParams(json=schema | {"x-guidance": {"lenient": True}}))
+    tools = Tools([function_definition("f", None, {"properties": {"v": schema}})], "required")
+    assert ChatFormat(marked).reading(Conversation(messages=[], tools=tools), "", None).grammar
+    assert named in caplog.text
 
 
 def test_what_is_not_enforced_is_named_in_the_log(caplog):

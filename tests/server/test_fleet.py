@@ -13,6 +13,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import quote
 
 import pytest
 import yaml
@@ -102,6 +103,10 @@ def test_every_route_needs_the_key_and_answers_with_it(fleet):
     bodies = {"/v1/responses": {"input": "a"}, "/v1/completions": text, "/detokenize": {"tokens": [5]}}
     bodies |= {"/v1/embeddings": {"input": "a"}, "/page/markdown": {"text": "a"}}
     bodies["/v1/chat/completions/batch"] = chat | {"messages": [HELLO]}
+    bodies["/inference/v1/generate"] = {"token_ids": [5], "sampling_params": {"max_tokens": 1}}
+    choice = {"type": "choice", "instructions": "Which?"}
+    bodies["/v1/decisions"] = {"input": "a", "questions": [choice | {"choices": [{"value": "b"}, {"value": "c"}]}]}
+    bodies["/v1/systemone"] = {"state": "a", "questions": {"q": choice | {"criteria": {"b": None, "c": None}}}}
     # To the router, all that lies under /v1/responses/ is a stored response.
     for route in [route for route in ROUTES if not route.path.startswith("/v1/responses/")]:
         path = route.path.replace("{model:.+}", "org/m")
@@ -113,7 +118,7 @@ def test_every_route_needs_the_key_and_answers_with_it(fleet):
             assert routed.status == direct.status, path
             refusals = {"embeddings": 400, "lora": 403, "profile": 404}
             assert routed.status == next((status for word, status in refusals.items() if word in path), 200), path
-    with fleet.front.open(f"/remove_worker?url={fleet.replicas[0].url}", b"", {"Authorization": ""}) as response:
+    with fleet.router().open(f"/remove_worker?url={fleet.replicas[0].url}", b"", {"Authorization": ""}) as response:
         assert response.status == 401
     assert fleet.replicas[0].call("/v1/models", headers={"Authorization": ""})[0] == 401
 
@@ -204,9 +209,19 @@ def test_pages_of_other_origins_may_not_read_answers(fleet):
         assert response.status == 403 and "Access-Control-Allow-Origin" not in response.headers
 
 
-def test_a_replica_that_a_client_removes_is_put_back_and_its_cache_replayed(fleet):
+def test_no_client_changes_the_workers(fleet):
+    url = fleet.replicas[1].url
+    for method, path in [("POST", f"/{verb}_worker?url={url}") for verb in ("add", "remove")] + [
+        ("POST", "/workers"),
+        ("DELETE", f"/workers/{quote(url, safe='')}"),
+    ]:
+        assert fleet.front.open(path, b"", method=method).status == 403
+    assert len(fleet.workers()) == 2
+
+
+def test_a_replica_that_the_router_loses_is_put_back_and_its_cache_replayed(fleet):
     body = fleet.warm(1)
-    with fleet.front.open(f"/remove_worker?url={fleet.replicas[1].url}", b"") as response:
+    with fleet.router().open(f"/remove_worker?url={fleet.replicas[1].url}", b"", fleet.front.headers) as response:
         assert response.status == 200
     wait_for(lambda: len(fleet.workers()) == 2 and fleet.knows(body), "the replay")
     assert cached_tokens(fleet.front, "/v1/completions", body) == 64
@@ -225,7 +240,7 @@ def test_the_router_reaches_no_worker_on_another_address(fleet):
     for address in ("127.0.0.1", "127.0.0.2"):
         with HTTPServer((address, 0), Healthy) as mock:
             threading.Thread(target=mock.serve_forever, daemon=True).start()
-            connection = http.client.HTTPConnection(fleet.front.url.removeprefix("http://"), timeout=3)
+            connection = http.client.HTTPConnection(fleet.router().url.removeprefix("http://"), timeout=3)
             connection.request(
                 "POST", f"/add_worker?url=http://{address}:{mock.server_port}", None, fleet.front.headers
             )

@@ -176,7 +176,8 @@ def test_each_sampling_field_reaches_the_engine(server):
 def test_odd_values_are_answered_or_refused_and_another_stream_finishes(server):
     with server.open("/v1/completions", {"prompt": PROMPT, "stream": True} | GREEDY | {"max_tokens": 200}) as stream:
         for fields, status in [
-            ({"seed": 2**63}, 200),
+            ({"seed": 2**63 - 1}, 200),
+            ({"seed": 2**63}, 400),
             ({"seed": -1}, 200),
             ({"seed": 2**64}, 400),
             ({"top_k": 10**9}, 200),

@@ -120,6 +120,7 @@ def serve(
     reasoning_config: Annotated[str, _text("Its reasoning_end_str is written when a thinking budget ends.")] = "{}",
     exclude_tools_when_tool_choice_none: Annotated[bool, _text("Hide the tools when none may be called.")] = False,
     tool_strict_level: Annotated[str, _text("auto; function holds every call's form; parameter, its schema.")] = "auto",
+    enable_prompt_token_ids: Annotated[bool, _text("Let a chat's kv_transfer_params bring its token ids.")] = False,
     enable_prompt_embeds: Annotated[bool, _text("Take embeddings in place of tokens.")] = False,
     structured_outputs_config: Annotated[str | None, _text("In vLLM's JSON form.")] = None,
     stream_interval: Annotated[int, _text("The least tokens in a streamed chunk.")] = FrontendConfig.stream_interval,

@@ -19,8 +19,7 @@ class Foreign(NamedTuple):
 # These change no answer: they tune vLLM's internals or its logs, or concern video, which requests are refused for.
 _IGNORED = {
     "this is always on": """
-        enable-auto-tool-choice enable-reasoning enable-prompt-tokens-details enable-tokenizer-info-endpoint
-        enable-prompt-token-ids""",
+        enable-auto-tool-choice enable-reasoning enable-prompt-tokens-details enable-tokenizer-info-endpoint""",
     "prefill is always chunked, by --max-num-batched-tokens": """
         enable-chunked-prefill max-num-partial-prefills= max-long-partial-prefills= long-prefill-token-threshold=
         long-prefill-token-threshold-adaptive max-num-scheduled-tokens=""",

@@ -35,6 +35,8 @@ class Conversation:
     template_variables: dict[str, Any] = field(default_factory=dict)
     # What the marks in the messages stand for.
     embeddings: list[Any] = field(default_factory=list)
+    # The prompt, if a caller who is trusted has rendered it already.
+    token_ids: list[int] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,7 +41,8 @@ class FrontendConfig:
     # Values that replace those of the model's preprocessor_config.json.
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
     mm_processor_cache_gb: float = 1.0
-    # These four concern OpenAI's chat and completions routes.
+    # These concern OpenAI's chat and completions routes.
+    enable_prompt_token_ids: bool = False
     trust_request_chat_template: bool = False
     return_tokens_as_token_ids: bool = False
     enable_force_include_usage: bool = False

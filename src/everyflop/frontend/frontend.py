@@ -185,7 +185,8 @@ class Frontend:
                 job.reading = (chat_format or self.chat_format).reading(marked, text, params.structured_outputs)
                 if job.readings is not None:
                     job.readings.append(job.reading)
-                given = EmbeddedPrompt(text, marked.embeddings) if marked.embeddings else prompt
+                given: Prompt = marked.token_ids if marked.token_ids and isinstance(prompt, str) else prompt
+                given = EmbeddedPrompt(text, marked.embeddings) if marked.embeddings else given
                 self._add_prompt(job, given, options, conversation.add_special_tokens)
                 self._add_rules(job, rules, job.reading.reasoning, job.reading.reasoning_open)
         return job

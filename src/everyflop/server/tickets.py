@@ -25,6 +25,8 @@ class TransferParams(msgspec.Struct):
     do_remote_decode: bool | None = None
     do_remote_prefill: bool | None = None
     remote_request_id: str | None = None
+    # What the prefill server made of a chat's messages.
+    prompt_token_ids: list[int] | None = None
 
 
 class _Ticket(msgspec.Struct):

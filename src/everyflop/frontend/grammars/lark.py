@@ -91,7 +91,7 @@ class Lark:
         return self.followed_by(text_without(marker, count=count), marker)
 
     def json(self, schema: dict[str, Any]) -> str:
-        return self.part({"json_schema": json_schema(schema)})
+        return self.part({"json_schema": json_schema(schema, is_a_tools=True)})
 
     def part(self, grammar: dict[str, Any]) -> str:
         self.part_characters += len(text := json.dumps(grammar))

@@ -1,4 +1,4 @@
-"""A JSON schema as llguidance takes it. What a mask cannot enforce is left to the model, and named in the log."""
+"""A JSON schema as llguidance takes it. What a mask cannot enforce is named in the log, or refused."""
 
 import json
 import logging
@@ -10,6 +10,7 @@ from typing import Any
 from everyflop.core.errors import RequestError
 from everyflop.frontend import argument_schemas as schemas
 from everyflop.frontend.argument_schemas import Schema
+from everyflop.frontend.grammars.exclusions import Choices, count_properties
 from everyflop.frontend.grammars.patterns import few_matches, translate
 
 log = logging.getLogger(__name__)
@@ -32,10 +33,18 @@ _LITERAL_START = re.compile(r"\^([\w-]*)(?![*?{])")
 _MAX_DEPTH = 100
 
 
-class _Room:
-    """How much a schema may still grow. Each key that is listed takes a copy of its pattern's schema."""
+class _Rewrite:
+    """Of one whole schema. `characters` is how much it may still grow: rewrites copy parts of it."""
 
-    characters = MAX_CONSTRAINT_CHARACTERS
+    def __init__(self, root: Schema, is_lenient: bool) -> None:
+        self.choices, self.characters = Choices(root), MAX_CONSTRAINT_CHARACTERS
+        self._is_lenient = is_lenient
+
+    def give_up(self, what: str, way_out: str) -> None:
+        """A tool's schema is lenient: it comes from a server that the client cannot mend."""
+        if not self._is_lenient:
+            raise RequestError(f"The JSON schema has {what}, which cannot be enforced. {way_out}", FIELD)
+        _note(what)
 
 
 def check_size(text: str) -> None:
@@ -59,10 +68,15 @@ def parse_object(given: Any, what: str) -> dict[str, Any]:
     return parsed
 
 
-def json_schema(schema: str | Schema | None) -> Schema:
+def json_schema(schema: str | Schema | None, is_a_tools: bool = False) -> Schema:
     """None stands for any object."""
-    root = _enforceable(parse_object({"type": "object"} if schema is None else schema, "The JSON schema"), _Room())
+    given = parse_object({"type": "object"} if schema is None else schema, "The JSON schema")
+    root = _enforceable(given, _Rewrite(given, is_a_tools or _asks_for_leniency(given)))
     return ({"enum": []} if root is False else root) | {"x-guidance": _OPTIONS}
+
+
+def _asks_for_leniency(root: Schema) -> bool:
+    return any(schemas.members(root, "x-guidance").get(name) for name in ("lenient", "coerce_one_of"))
 
 
 def without_dangling_references(root: Schema) -> Schema:
@@ -85,11 +99,11 @@ def _note(what: str) -> None:
     log.warning("A schema has %s, which the output's mask cannot enforce. The rest of it is enforced.", what)
 
 
-def _enforceable(schema: Any, room: _Room, depth: int = 0) -> Any:
+def _enforceable(schema: Any, rewrite: _Rewrite, depth: int = 0) -> Any:
     if depth > _MAX_DEPTH:
         raise RequestError(f"The JSON schema is nested more than {_MAX_DEPTH} levels deep.", FIELD)
     if isinstance(schema, list):
-        return [_enforceable(one, room, depth + 1) for one in schema]
+        return [_enforceable(one, rewrite, depth + 1) for one in schema]
     if not isinstance(schema, dict):
         return schema
     if schema.get("not") in ({}, True):
@@ -97,20 +111,36 @@ def _enforceable(schema: Any, room: _Room, depth: int = 0) -> Any:
     kept = {key: value for key, value in schema.items() if (value is not None or key == "const") and key != "$schema"}
     for keyword in schemas.BY_NAME:
         if listed := schemas.members(kept, keyword):
-            kept[keyword] = {name: _enforceable(one, room, depth + 1) for name, one in listed.items()}
-    kept |= {keyword: _enforceable(kept[keyword], room, depth + 1) for keyword in schemas.IN_PLACE if keyword in kept}
+            kept[keyword] = {name: _enforceable(one, rewrite, depth + 1) for name, one in listed.items()}
+    kept |= {
+        keyword: _enforceable(kept[keyword], rewrite, depth + 1) for keyword in schemas.IN_PLACE if keyword in kept
+    }
     _drop_unenforced(kept)
     _respell_types(kept)
     if isinstance(kept.get("pattern"), str):
         _translate_pattern(kept)
     if schemas.members(kept, "patternProperties"):
-        _list_literal_keys(kept, room)
+        _list_literal_keys(kept, rewrite)
     if schemas.members(kept, "patternProperties"):
         _translate_key_patterns(kept)
+    _make_exclusions_plain(kept, rewrite)
     if kept.pop("nullable", None) is True:
         definitions = {name: kept.pop(name) for name in schemas.DEFINITIONS if name in kept}
         return {"anyOf": [kept, {"type": "null"}], **definitions}
     return kept
+
+
+def _make_exclusions_plain(schema: Schema, rewrite: _Rewrite) -> None:
+    if isinstance(schema.get("oneOf"), list) and not rewrite.choices.keep_apart(schema):
+        rewrite.give_up(
+            "a oneOf whose choices may overlap", "Use anyOf, or give each choice a const that sets it apart."
+        )
+    if schema.keys() & {"minProperties", "maxProperties"}:
+        if not count_properties(schema, rewrite.characters):
+            rewrite.give_up(
+                "minProperties or maxProperties over many optional properties", "Require those that you need."
+            )
+        rewrite.characters -= len(json.dumps(schema))
 
 
 def _drop_unenforced(schema: Schema) -> None:
@@ -154,13 +184,13 @@ def _translate_pattern(schema: Schema) -> None:
         schema["allOf"] = [*others, *({"pattern": one} for one in patterns[1:])]
 
 
-def _list_literal_keys(schema: Schema, room: _Room) -> None:
+def _list_literal_keys(schema: Schema, rewrite: _Rewrite) -> None:
     """llguidance allows a comma wherever a pattern remains, even after every key that it matches has been written."""
     patterns, listed = dict(schema["patternProperties"]), dict(schemas.members(schema, "properties"))
     for pattern in list(patterns):
-        if room.characters > 0 and (names := few_matches(pattern)):
-            room.characters -= len(names) * (len(json.dumps(patterns[pattern])) + len(pattern))
-            if room.characters < 0:
+        if rewrite.characters > 0 and (names := few_matches(pattern)):
+            rewrite.characters -= len(names) * (len(json.dumps(patterns[pattern])) + len(pattern))
+            if rewrite.characters < 0:
                 break
             value = patterns.pop(pattern)
             for name in names:

@@ -1,4 +1,5 @@
-"""Stands before the router for what it cannot do itself: check Host and Origin, speak TLS, and strip a root path.
+"""Stands before the router for what it cannot do itself: check Host and Origin, keep its list of workers from
+clients, speak TLS, and strip a root path.
 
 Only a request's head is read. Its body and the answer pass as bytes, on one connection to the router for each client's.
 """
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import msgspec
 from multidict import CIMultiDict
@@ -18,7 +20,6 @@ from everyflop.server.access import foreign_refusal, origin_is_listed
 from everyflop.server.errors import ApiError
 from everyflop.server.settings import ServerSettings
 from everyflop.server.tls import Tls
-from everyflop.support.origins import is_loopback
 
 _BLOCK_BYTES = 1 << 16
 _LINGER_S = 1
@@ -26,9 +27,12 @@ _REQUEST_LINE = re.compile(r"([A-Z]+) (/[!-\xff]*) (HTTP/1\.[01])")
 _HEADER = re.compile(r"([!-9;-~]+):([^\r\n]*)")
 
 
-def needs_gateway(settings: ServerSettings, address: str) -> bool:
+_CHANGES_WORKERS = re.compile(r"/*(?:add_worker|remove_worker|workers)")
+
+
+def needs_gateway(settings: ServerSettings) -> bool:
     is_open = "*" in settings.allowed_hosts and "*" in settings.allowed_origins
-    return (is_loopback(address) and not is_open) or settings.tls is not None or bool(settings.root_path)
+    return not is_open or settings.tls is not None or bool(settings.root_path)
 
 
 class _Head(NamedTuple):
@@ -152,6 +156,8 @@ class Gateway:
             target = target.removeprefix(self._settings.root_path)
         if replica := self.bypass(method, target.partition("?")[0]):
             headers["Host"] = "{}:{}".format(*replica)
+        elif method != "GET" and _CHANGES_WORKERS.match(unquote(target)):
+            raise ApiError(403, "The fleet's replicas are its supervisor's to add and remove.")
         lines = [f"{method} {target} {version}", *(f"{name}: {value}" for name, value in headers.items()), "\r\n"]
         return _Head("\r\n".join(lines).encode("latin-1"), length, replica or self._router)
 

@@ -64,11 +64,11 @@ def serve_fleet(settings: ServerSettings) -> None:
         # holds 107 bytes.
         short = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES else "/tmp"
         folder = held.enter_context(tempfile.TemporaryDirectory(prefix="everyflop-", dir=short))
-        has_gateway = needs_gateway(settings, main.getsockname()[0]) or settings.prefill_replicas > 0
+        has_gateway = needs_gateway(settings) or settings.prefill_replicas > 0
         key = secrets.token_urlsafe(32) if settings.api_keys or has_gateway else None
         ports = RouterPorts(held.enter_context(bind(LOOPBACK)) if has_gateway else main, metrics, key_check, nowhere)
         gateways = [Gateway(settings, main, ports.main, None if settings.api_keys else key)] if has_gateway else []
-        if needs_gateway(plain := replace(settings, tls=None, root_path=""), metrics.getsockname()[0]):
+        if needs_gateway(plain := replace(settings, tls=None, root_path="")):
             ports = replace(ports, metrics=held.enter_context(bind(_secret_address())))
             gateways.append(Gateway(plain, metrics, ports.metrics, None))
         replicas = [

@@ -135,6 +135,8 @@ class Chat(ChoicesExchange):
             raise
         check_sequence_count(len(chats) * params.n)
         conversations = [conversation_of(body, messages) for messages in chats]
+        if model.config.enable_prompt_token_ids and body.kv_transfer_params and not body.return_prompt_text:
+            conversations[0].token_ids = body.kv_transfer_params.prompt_token_ids
         with openai_wording("messages"):
             for conversation in conversations:
                 conversation.embeddings = take_embeddings(conversation.messages, model.info)
@@ -233,6 +235,8 @@ class BatchChat(Chat):
 
     def _chats(self, body: Any) -> list[list[ChatMessage]]:
         body.refuse_unsupported("return_prompt_text")
+        if body.kv_transfer_params and body.kv_transfer_params.prompt_token_ids:
+            raise RequestError("A batch takes no prompt_token_ids.", "kv_transfer_params.prompt_token_ids")
         if body.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs is not supported in a batch.", "prompt_logprobs")
         if not body.messages:

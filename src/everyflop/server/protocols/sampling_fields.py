@@ -118,6 +118,9 @@ class SamplingFields(Struct, kw_only=True):
     ) -> SamplingParams:
         """`others` are fields of `SamplingParams`. Those that are not None win over the body's."""
         self.refuse_unsupported(*_REFUSED)
+        if not -(2**63) <= (self.seed or 0) < 2**63:
+            # Clients look for pydantic's names of these bounds.
+            raise RequestError(f"seed must be greater_than_equal {-(2**63)} and less_than_equal {2**63 - 1}.", "seed")
         settings: dict[str, Any] = {"max_tokens": None} | model.sampling_defaults
         own = {name: getattr(self, name) for name in _PASSED_ON} | {"logit_bias": self._bias()}
         for given in (own, others, {"max_tokens": max_tokens}):
@@ -142,7 +145,7 @@ class SamplingFields(Struct, kw_only=True):
             raise RequestError(f"logit_bias may name at most {MAX_BIASED_TOKENS:,} tokens.", "logit_bias")
         if wrong := [key[:40] for key in self.logit_bias if not (key.isdecimal() and len(key) < 20)]:
             raise RequestError(f"The keys of logit_bias must be token ids, not {', '.join(wrong[:5])}.", "logit_bias")
-        return {int(key): max(-100.0, min(100.0, bias)) for key, bias in self.logit_bias.items()}
+        return {int(key): min(max(bias, -100.0), 100.0) for key, bias in self.logit_bias.items()}
 
     def _constraint(self, output_format: ResponseFormat | None) -> StructuredOutputsParams | None:
         guided = StructuredOutputs(self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)

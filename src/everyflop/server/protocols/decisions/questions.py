@@ -66,6 +66,7 @@ class Odds(NamedTuple):
 
 class QuestionFields(Struct, kw_only=True):
     stream: ClassVar[bool] = False
+    kv_transfer_params: ClassVar[None] = None
 
     model: str | None = None
     request_id: str | None = None
