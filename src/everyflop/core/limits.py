@@ -16,8 +16,6 @@ class Limits:
     pages: int
     page_size: int
     prefix_caching: bool = True
-    # Pages have keys, so that they can move between engines, but no two requests share any.
-    private_prefixes: bool = False
     rope_switch: int | None = None
     adapters: int = 0
     groups: LayerGroups = field(default_factory=LayerGroups)
@@ -31,3 +29,5 @@ class Limits:
     looks_ahead: bool = False
     by_priority: bool = False
     images: ImageLimits | None = None
+    # Pages have keys, so that they can move between engines, but no two requests share any.
+    private_prefixes: bool = False

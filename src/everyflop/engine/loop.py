@@ -154,7 +154,7 @@ class StepLoop:
                 self.draft_policy.update(plan, result)
             for request_id in output.finished:
                 self.abort(request_id)
-            if any(finish.error == NOT_FINITE for finish in output.finished.values()):
+            if output.finished and any(finish.error == NOT_FINITE for finish in output.finished.values()):
                 # Within a step, a NaN also reaches the earlier tokens, whose pages another prompt could share.
                 self.scheduler.cache.forget_prefixes()
         return output

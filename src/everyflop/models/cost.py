@@ -54,11 +54,12 @@ class ModelCost:
 
     def step(self, first_positions: NDArray[np.integer], counts: NDArray[np.integer], logit_rows: int) -> Work:
         """Each sequence computes `counts` tokens from its first position, and reads its context once."""
-        tokens = int(counts.sum())
+        tokens = int(counts.sum()) if np.count_nonzero(counts != 1) else len(counts)
         moved, flops = self.streamed_bytes(tokens), 0.0
         for window, (key_bytes, key_flops) in self._by_window.items():
             if tokens == len(counts):
-                keys = int(np.minimum(first_positions, window - 1).sum()) + tokens
+                seen = first_positions if window == self.spec.max_context else np.minimum(first_positions, window - 1)
+                keys = int(seen.sum()) + tokens
                 moved, flops = moved + key_bytes * keys, flops + key_flops * keys
                 continue
             firsts = first_positions.astype(np.float64)

@@ -83,9 +83,11 @@ class StepInputs:
         drafting = plan.logit_counts > 1
         count = int(np.count_nonzero(drafting))
         rows = self.sequence_rows(self._sizes[bisect_left(self._sizes, count)] if self.buckets else count)
-        source = self._sequence_staging[turn.number, : len(rows.padding)]
-        rows.fill_sequences(source.numpy(), plan.request_indices[drafting], plan.logit_counts[drafting])
-        self._sequence_words[: len(source)].copy_(source, non_blocking=True)
+        if (copy := self._copies.get(key := (0, rows.size, turn.number))) is None:
+            source = self._sequence_staging[turn.number, : len(rows.padding)]
+            copy = self._copies[key] = _Copy(source.numpy(), source, self._sequence_words[: len(source)])
+        rows.fill_sequences(copy.host, plan.request_indices[drafting], plan.logit_counts[drafting])
+        copy.target.copy_(copy.source, non_blocking=True)
         return rows
 
     def sequence_rows(self, size: int) -> RowBucket:

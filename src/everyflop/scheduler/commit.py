@@ -34,8 +34,9 @@ class Committer:
         live = table.serials[plan.request_indices] == plan.serials
         table.pending[plan.request_indices] -= plan.logit_counts * live
         kept = live if requests is plan.request_indices else live.repeat(plan.logit_counts) & (tokens != REJECTED)
-        lengths = table.lengths[requests] + plan.row_offsets + 1
-        for row in (kept & (self._may_end[tokens] | (lengths >= table.limits[requests]))).nonzero()[0].tolist():
+        positions = table.lengths[requests] + plan.row_offsets if plan.depth else table.lengths[requests]
+        lengths = positions + 1
+        for row in (self._may_end.take(tokens) | (lengths >= table.limits[requests])).nonzero()[0].tolist():
             if kept[row] and (finish := self._finish(requests.item(row), tokens.item(row), lengths.item(row))):
                 output.finished[table.request_ids.item(requests.item(row))] = finish
                 kept[row] = finish.reason != "error"
@@ -45,16 +46,16 @@ class Committer:
 
         rows = kept.nonzero()[0]
         if len(rows) < len(kept):
-            requests, lengths, tokens = requests[rows], lengths[rows], tokens[rows]
+            requests, positions, lengths, tokens = requests[rows], positions[rows], lengths[rows], tokens[rows]
         output.request_ids, output.token_ids = table.request_ids[requests].tolist(), tokens.tolist()
         before = table.lengths[plan.request_indices] if plan.depth else None
         # Where a request repeats, its last row is the one that stays.
-        table.tokens[requests, lengths - 1], table.lengths[requests] = tokens, lengths
+        table.tokens[requests, positions], table.lengths[requests] = tokens, lengths
         if before is not None:
             rejected = plan.logit_counts - (table.lengths[plan.request_indices] - before)
             drafted = live & (plan.logit_counts > 1)
             self._cache.roll_back(plan.request_indices[drafted], rejected[drafted])
-        for request_index in requests[lengths - 1 == table.prompt_lengths[requests]].tolist():
+        for request_index in requests[positions == table.prompt_lengths[requests]].tolist():
             sequence = table.sequences[request_index]
             output.started[sequence.request.id] = RequestStart(sequence.cached_tokens, sequence.queue_seconds)
         return rows

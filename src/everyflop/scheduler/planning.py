@@ -7,6 +7,8 @@ from everyflop.core.request_table import RequestTable
 from everyflop.core.step import ON_DEVICE, Ints, StepPlan
 from everyflop.kv_cache.manager import KVCacheManager
 
+_ON_DEVICE = np.array([ON_DEVICE], np.int32)
+
 
 def lay_out_step(
     table: RequestTable, cache: KVCacheManager, request_indices: Ints, counts: Ints, limits: Limits
@@ -14,7 +16,7 @@ def lay_out_step(
     firsts, lengths, pending = (column[request_indices] for column in (table.computed, table.lengths, table.pending))
     ends, assumed = firsts + counts, lengths + pending
     logit_counts = np.maximum(ends - assumed + 1, 0)
-    token_count = int(counts.sum())
+    token_count = int(counts.sum()) if np.count_nonzero(counts != 1) else len(counts)
     tokens = np.arange(token_count)
 
     if token_count == len(counts) == np.count_nonzero(logit_counts):
@@ -32,7 +34,7 @@ def lay_out_step(
     if np.count_nonzero(on_host := positions < known):
         token_ids = np.where(on_host, table.tokens[token_requests, positions], ON_DEVICE)
     else:
-        token_ids = np.full(token_count, ON_DEVICE, np.int32)
+        token_ids = _ON_DEVICE.repeat(token_count)
     plan = StepPlan(
         request_indices=request_indices,
         serials=table.serials[request_indices],

@@ -129,7 +129,7 @@ class Scheduler:
             counts[pending > 0] = 0
             # Those held back now are the next step's, which would otherwise be empty.
             counts[(counts == 1).nonzero()[0][(len(running) + 1) // 2 :]] = 0
-        if counts.sum() > limits.step_tokens:
+        if np.count_nonzero(counts > 1) and counts.sum() > limits.step_tokens:
             allowed = np.clip(limits.step_tokens - (counts.cumsum(dtype=np.int32) - counts), 0, counts)
             # Only the device knows where a run of accepted drafts ends, so it cannot be cut.
             counts = allowed * ((allowed == counts) | (pending <= 1))

@@ -42,7 +42,10 @@ class DraftPolicy:
         self._drafting_tokens = limits.drafting_tokens
         # With recurrent state, the drafts accepted in the last step come again before the newest token.
         self._repeats = most if limits.states else 0
-        self._buckets = bucket_sizes(limits.step_tokens)
+        # By a count of tokens, and by a depth.
+        sizes = bucket_sizes(limits.step_tokens)
+        self._buckets = [sizes[bisect_left(sizes, tokens)] for tokens in range(limits.step_tokens + 1)]
+        self._passes = [config.passes(depth) for depth in range(most + 1)]
         self._evidence = np.zeros(limits.sequences, np.intp)
         # The chance that a draft is right if those before it are. First drafts have an entry for each level of
         # evidence. Later ones go by that level plus their depth, since each accepted draft lengthens the match.
@@ -64,7 +67,7 @@ class DraftPolicy:
             return None
         if not self._config.adaptive:
             return np.full(len(request_indices), self._config.num_speculative_tokens, np.int32)
-        if self._plain_samples[self._bucket(len(request_indices))] < PLAIN_SAMPLES:
+        if self._plain_samples[self._buckets[len(request_indices)]] < PLAIN_SAMPLES:
             return None
         levels = self._evidence[request_indices]
         totals, gains = (np.bincount(levels, minlength=_LEVELS) @ self._yields).reshape(2, -1).tolist()
@@ -90,7 +93,7 @@ class DraftPolicy:
         if not plan.depth:
             self._evidence[plan.row_requests] = result.evidence
             if tokens == sequences:
-                usual = self._plain_seconds.get(bucket := self._bucket(tokens), seconds)
+                usual = self._plain_seconds.get(bucket := self._buckets[tokens], seconds)
                 self._plain_seconds[bucket] = min(_follow(usual, seconds), 1.25 * seconds)
                 self._plain_samples[bucket] += 1
             self._plain_steps += 1
@@ -104,9 +107,9 @@ class DraftPolicy:
         self._evidence[plan.row_requests[first]] = result.evidence[first]
         self._learn_chances(plan, self._planned.popleft(), result.token_ids != REJECTED)
         has_no_prompt = tokens <= len(plan.row_requests) + self._repeats * sequences
-        if has_no_prompt and (plain := self._plain_seconds.get(self._bucket(sequences))):
-            shape = sequences, len(plan.row_requests), plan.depth
-            key, measured = self._key(*shape), seconds / plain / self._first_guess(*shape)
+        if has_no_prompt and (plain := self._plain_seconds.get(self._buckets[sequences])):
+            key = self._key(sequences, len(plan.row_requests), plan.depth)
+            measured = seconds / plain / self._first_guess(*key)
             self._corrections[key] = _follow(self._corrections.get(key, 1.0), measured, 4 * LEARNING_RATE)
 
     def _learn_chances(self, plan: StepPlan, levels: Ints, reached: np.ndarray) -> None:
@@ -138,18 +141,15 @@ class DraftPolicy:
 
     def _cost(self, sequences: int, tokens: int, depth: int) -> float:
         """A step's time over that of a plain one."""
-        correction = self._corrections.get(self._key(sequences, tokens, depth), 1.0)
-        return max(1.0, self._first_guess(sequences, tokens, depth) * correction)
+        key = self._key(sequences, tokens, depth)
+        return max(1.0, self._first_guess(*key) * self._corrections.get(key, 1.0))
 
-    def _first_guess(self, sequences: int, tokens: int, depth: int) -> float:
-        plain, drafted = (max(self._bucket(count), FREE_STEP_TOKENS) for count in (sequences, tokens))
-        return drafted / plain * (1 + VERIFY_COST + self._pass_cost * self._config.passes(depth))
+    def _first_guess(self, plain: int, drafted: int, passes: int) -> float:
+        growth = max(drafted, FREE_STEP_TOKENS) / max(plain, FREE_STEP_TOKENS)
+        return growth * (1 + VERIFY_COST + self._pass_cost * passes)
 
     def _key(self, sequences: int, tokens: int, depth: int) -> tuple[int, int, int]:
-        return self._bucket(sequences), self._bucket(tokens), self._config.passes(depth)
-
-    def _bucket(self, tokens: int) -> int:
-        return self._buckets[min(bisect_left(self._buckets, tokens), len(self._buckets) - 1)]
+        return self._buckets[sequences], self._buckets[tokens], self._passes[depth]
 
 
 def _follow(average: float, value: float, rate: float = LEARNING_RATE) -> float:

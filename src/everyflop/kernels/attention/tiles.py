@@ -75,7 +75,7 @@ class TilePlanner:
         """Fill both tables, longest context first so that the last blocks to run are brief. Returns the rows used."""
         if len(sequences.counts) <= FEW_SEQUENCES and sequences.counts.sum() <= MAX_SHORT_QUERY:
             return _fill(short_tiles, self._plan_few(sequences)), _fill(long_tiles, long_tiles[:0])
-        if sequences.counts.min() == sequences.counts.max() == 1:
+        if not np.count_nonzero(sequences.counts != 1):
             return _fill(short_tiles, self._split(_decode_tiles(sequences))), _fill(long_tiles, long_tiles[:0])
         tiles = np.zeros((len(sequences.counts), TILE_FIELDS), np.int32)
         tiles[:, TABLE_ROW] = sequences.table_rows
@@ -119,8 +119,11 @@ class TilePlanner:
         contexts = tiles[:, FIRST_POSITION] + tiles[:, TOKEN_COUNT]
         if self.window:
             contexts = np.minimum(contexts, self.window)
-        share = self._share(len(tiles), int(contexts.sum()))
-        if contexts[0] + share // 2 < 2 * share:
+        # The last context is the shortest, which often settles it with no sum.
+        share = self._share(len(tiles), len(tiles) * contexts.item(-1))
+        if contexts.item(0) + share // 2 >= 2 * share:
+            share = self._share(len(tiles), int(contexts.sum()))
+        if contexts.item(0) + share // 2 < 2 * share:
             return tiles
         tiles[:, SPLITS] = np.clip((contexts + share // 2) // share, 1, MAX_SPLITS)
         tiles, split = _repeat(tiles, tiles[:, SPLITS])
