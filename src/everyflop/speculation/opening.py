@@ -100,7 +100,7 @@ def _draft_model(name: str, folder: Path, target: ModelSpec, target_folder: Path
     if spec.vocab_size != target.vocab_size:
         raise ModelError(f"The draft model {name} has a vocabulary of {spec.vocab_size:,}, not {target.vocab_size:,}.")
     if all(map(has_tokenizer, both)):
-        own, targets = (read_tokenizer(each).backend.get_vocab(with_added_tokens=False) for each in both)
+        own, targets = (read_tokenizer(each).ordinary_tokens() for each in both)
         if own != targets:
             raise ModelError(f"The draft model {name} has another vocabulary: its token ids mean other text.")
     if spec.rope_switch != target.rope_switch:

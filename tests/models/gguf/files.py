@@ -17,7 +17,7 @@ SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE}
 
 
-def write_model(folder, family, types, split_tensors=0, **settings):
+def write_model(folder, family, types, split_tensors=0, origin=torch.float32, **settings):
     """`types` maps a part of a tensor's name to its type. Returns the first file. The checkpoint is in `folder`."""
     save_tiny_model(folder, family, **SIZES | settings)
     config, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
@@ -30,7 +30,7 @@ def write_model(folder, family, types, split_tensors=0, **settings):
         parts = name.split(".")
         own = names.get_name(".".join(parts[:5] + parts[6:] if "experts" in parts else parts), (".weight",))
         kind = next((kind for part, kind in types.items() if part in own and "norm" not in own), "F32")
-        stored = encoded(weights[name], kind, seed)
+        stored = encoded(weights[name].to(origin).float(), kind, seed)
         weights[name] = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[kind]).copy())
         if family == "llama" and parts[-2] in ("q_proj", "k_proj"):
             stored = (

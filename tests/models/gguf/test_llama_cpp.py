@@ -1,8 +1,6 @@
 """Against llama.cpp itself. EVERYFLOP_LLAMA_CPP names its source tree, and its programs are on PATH."""
 
-import json
 import os
-import random
 import shutil
 import subprocess
 import sys
@@ -10,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gguf_accuracy import llama_cpp_tokens, mixed_text
 from everyflop.frontend.tokenizer import load_tokenizer
 from tests.engine.common import open_llm
 from tests.engine.test_families import MODELS
@@ -44,38 +43,6 @@ FAMILIES = {name: (family, settings | AS_PUBLISHED.get(name, {})) for name, (fam
 JOINS = dict.fromkeys(("llama", "qwen2", "qwen3"), "--fuse-qkv")
 JOINS["qwen3_5_moe"] = "--fuse-gate-up-exps"
 VOCABULARIES = ("llama-spm", "llama-bpe", "qwen2", "qwen35", "gemma-4", "phi-3", "gpt-2", "starcoder", "deepseek-llm")
-PIECES = (
-    *(
-        "Hello",
-        " world",
-        "I'M",
-        "don't",
-        "  ",
-        "\t",
-        "\n",
-        "\n\n",
-        "\r\n",
-        " \n ",
-        " " * 40,
-        "\n" * 35,
-        "1234567",
-        "3.14",
-    ),
-    *(
-        "日本語のテキスト",
-        "中文。",
-        "한국어 ",
-        "Привет Мир",
-        "ÀÉîõü",
-        "e\u0301",
-        "नमस्ते",
-        "مرحبا",
-        "ქართული",
-        "ไทย",
-        "🙂",
-    ),
-    *("CamelCase", "snake_case", "/usr/bin\n", "!!!", "(x)", "$5", "½", "—"),
-)
 
 
 @pytest.fixture(scope="module")
@@ -110,10 +77,8 @@ def test_each_familys_blocks_are_reordered_as_its_floats_are(converted, name, tm
 
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama-tokenize on PATH")
 @pytest.mark.parametrize("name", VOCABULARIES)
-def test_token_ids_equal_llama_cpps(name, tmp_path):
+def test_token_ids_equal_llama_cpps(name):
     path = Path(CHECKOUT, "models", f"ggml-vocab-{name}.gguf")
     tokenizer = load_tokenizer(path)
-    text = "".join(random.Random(0).choices([*PIECES, *list(tokenizer.added_tokens)[-5:]], k=8000))
-    (tmp_path / "text").write_bytes(text.encode())
-    command = ["llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape", "--log-disable"]
-    assert tokenizer.encode(text) == json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    text = mixed_text(tokenizer)
+    assert tokenizer.encode(text) == llama_cpp_tokens(path, text)

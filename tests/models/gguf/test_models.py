@@ -102,6 +102,12 @@ def test_sizes_are_foreseen(model):
     assert movable_bytes(spec, spec.quantization, 2) == layers
 
 
+@pytest.mark.parametrize(("origin", "dtype"), [(torch.float16, "float16"), (torch.bfloat16, None)])
+def test_an_f16_file_runs_in_the_type_that_rounds_nothing(tmp_path, origin, dtype):
+    path = write_model(tmp_path, "llama", {"": "F16"}, num_hidden_layers=1, origin=origin)
+    assert read_spec(path).checkpoint_dtype == dtype
+
+
 def test_chat_is_tokenised_as_by_the_original(dense):
     chat = [{"role": "user", "content": "<think> that is the  end,\n\nof it 🙂"}]
     assert load_tokenizer(dense).encode_chat(chat) == load_tokenizer(dense.parent).encode_chat(chat)

@@ -22,7 +22,7 @@ _SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"
 _SAMPLING_NAMES |= {name: name for name in ("top_k", "top_p", "min_p")}
 # By layers and experts: the groups that DeepSeek's own models have, which older files leave out.
 _DEEPSEEK_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
-_NORMAL_TOKEN, _SIGMOID = 1, 2
+_NORMAL_TOKEN, _SIGMOID, _LINEAR = 1, 2, "linear_attention"
 
 
 def gguf_config(file: GgufFile) -> Fields:
@@ -33,6 +33,8 @@ def gguf_config(file: GgufFile) -> Fields:
     own = {key.removeprefix(f"{name}."): value for key, value in metadata.values.items() if key.startswith(f"{name}.")}
     keys = Fields(own, f"{metadata.prefix}{name}.")
     keys.forbid(*_UNSUPPORTED_KEYS)
+    if keys.get("pooling_type"):
+        keys.refuse("pooling_type", "an embedding model runs only from its safetensors")
     keys.choice("attention.causal", (True,), True)
     metadata.forbid(*(key for key in metadata.values if "hadamard" in key))
     config = _common(file, keys)
@@ -81,12 +83,22 @@ def _common(file: GgufFile, keys: Fields) -> Config:
         "partial_rotary_factor": min((keys.count("rope.dimension_count", head_dim) + 0.5) / head_dim, 1.0),
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,
         "tie_word_embeddings": "output.weight" not in file.tensors,
+        "dtype": "float16" if _needs_float16(file) else None,
         "eos_token_id": end_tokens(file.metadata),
     }
     if experts := keys.count("expert_count", 0, least=0):
         config |= {"num_experts": experts, "num_experts_per_tok": keys.count("expert_used_count")}
         config["moe_intermediate_size"] = keys.get("expert_feed_forward_length")
     return config
+
+
+def _needs_float16(file: GgufFile) -> bool:
+    """Most F16 files are of BF16 models, which need that range, and whose weights leave three bits unused."""
+    stored = file.tensors.get("blk.0.attn_output.weight")
+    if stored is None or stored.kind != "F16" or not stored.nbytes:
+        return False
+    bits = stored.row_range(0, 1).read().view("<u2")
+    return bool((bits[bits & 0x7C00 > 0] & 7).any())
 
 
 def _rope(file: GgufFile, keys: Fields) -> Config:
@@ -155,7 +167,7 @@ def _qwen3_moe(file: GgufFile, keys: Fields, config: Config) -> Config:
 
 def _qwen3_5(file: GgufFile, keys: Fields, config: Config) -> Config:
     value_heads, recurrent = keys.count("ssm.time_step_rank"), _flags(keys, "attention.recurrent_layers")
-    types = recurrent and ["linear_attention" if flag else FULL for flag in recurrent[: config["num_hidden_layers"]]]
+    types = [_LINEAR if flag else FULL for flag in recurrent[: config["num_hidden_layers"]]] if recurrent else None
     return {
         "model_type": "qwen3_5_moe_text" if "num_experts" in config else "qwen3_5_text",
         "layer_types": types,

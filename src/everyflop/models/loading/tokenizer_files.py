@@ -31,6 +31,13 @@ class TokenizerFiles:
         text = self.named_tokens.get(name)
         return self.backend.token_to_id(text) if text else None
 
+    def ordinary_tokens(self) -> dict[str, int]:
+        """Without the added ones, which some files list in the vocabulary too."""
+        added = self.backend.get_added_tokens_decoder()
+        return {
+            token: id_ for token, id_ in self.backend.get_vocab(with_added_tokens=False).items() if id_ not in added
+        }
+
     @property
     def end_token_ids(self) -> set[int]:
         """The end token, and those with which the chat template ends the model's turn."""

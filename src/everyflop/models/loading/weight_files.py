@@ -81,5 +81,6 @@ def find_weight_files(folder: Path, layouts: tuple[FileLayout, ...] = ANY_LAYOUT
     wanted = " or ".join(layout.single for layout in layouts)
     raise ModelError(
         f"{folder} has no .safetensors weights ({wanted}, or shards). "
-        "Pickles are never loaded; --load-format dummy needs none."
+        "Name a GGUF model by its file, or as owner/name:Q4_K_M. Pickles are never loaded; "
+        "--load-format dummy needs none."
     )
