@@ -58,11 +58,9 @@ class GgufTile(NamedTuple):
 
     def fitted(self, chip: Chip, layout: Layout) -> "GgufTile":
         """With less depth, if that lets two blocks share an SM, or one fit at all."""
-        room = chip.shared_memory_bytes // min(self.blocks, 2) - 1024
-        depths = (
-            depth for depth in range(self.depth, 1, -1) if self._replace(depth=depth).shared_bytes(layout) <= room
-        )
-        return self._replace(depth=next(depths, 1))
+        tiles = [self._replace(depth=depth) for depth in range(self.depth, 0, -1)]
+        rooms = chip.shared_memory_bytes // min(self.blocks, 2) - 1024, chip.shared_memory_bytes
+        return next((tile for room in rooms for tile in tiles if tile.shared_bytes(layout) <= room), tiles[-1])
 
 
 class Routed(NamedTuple):

@@ -43,7 +43,7 @@ class GgufTypes(Quantization):
         return (
             f"The file's {' and '.join(sorted(self.others))} matrices have no kernel here, and are expanded to "
             f"16 bits: {2 * weights / GIB:,.2f} GiB in place of {stored / GIB:,.2f}, and {2 * weights / stored:.1f} "
-            "times as slow to read. A Q4_K_M, IQ4_XS, Q5_K_M, Q6_K or Q8_0 file stays packed."
+            f"times as slow to read. {', '.join(BLOCK_TYPES)} and MXFP4 stay packed."
         )
 
 
