@@ -32,23 +32,29 @@ WORKLOADS = {"batch 1": Workload(128, 256, 1), "64 concurrent": Workload(128, 12
 # Each is a GgufTile without its tokens.
 CANDIDATES = {
     1: [
-        *((1, 1, 8, depth, 4, ahead) for depth, ahead in ((4, 0), (4, 16), (2, 0), (2, 16), (7, 0))),
+        *((1, 1, 8, depth, 4, ahead) for depth, ahead in ((4, 0), (4, 16), (2, 0), (2, 16))),
         *((1, 2, 4, depth, 4, ahead) for depth, ahead in ((2, 8), (3, 0), (4, 32))),
-        *((1, 2, 8, depth, 2, ahead) for depth, ahead in ((2, 16), (4, 0), (4, 16))),
-        *((1, 4, 2, 2, 4, 4), (1, 4, 2, 4, 4, 0), (1, 8, 1, 4, 4, 8), (1, 1, 4, 4, 6, 8), (2, 1, 8, 2, 2, 16)),
+        *((1, 2, 8, depth, 2, ahead) for depth, ahead in ((2, 16), (4, 0))),
+        *((1, 4, 2, 2, 4, 4), (1, 4, 2, 4, 4, 0), (1, 1, 4, 4, 6, 8), (2, 1, 8, 2, 2, 16)),
     ],
     64: [
-        *((2, 4, 1, 2, 2, 0), (2, 8, 1, 3, 1, 4), (2, 4, 2, 2, 1, 4), (1, 8, 1, 2, 2, 4), (1, 2, 4, 2, 1, 8)),
-        *(
-            (2, 4, 2, 2, 1, 8, 2),
-            (2, 4, 2, 2, 1, 8, 4),
-            (2, 2, 4, 1, 1, 8, 2),
-            (1, 4, 2, 3, 1, 8, 2),
-            (1, 4, 2, 3, 1, 8),
-        ),
+        *((2, 4, 1, 2, 2, 0), (2, 8, 1, 3, 1, 4), (1, 8, 1, 2, 2, 4), (1, 2, 4, 2, 1, 8)),
+        *((2, 4, 2, 2, 1, 8, 2), (2, 4, 2, 2, 1, 8, 4), (1, 4, 2, 3, 1, 8, 2), (1, 4, 2, 3, 1, 8)),
     ],
-    8: [(1, 1, 8, 2, 2, 8), (1, 2, 8, 2, 1, 8), (1, 4, 2, 3, 2, 8), (1, 8, 1, 3, 3, 8), (2, 2, 2, 3, 2, 8)],
+    8: [(1, 2, 8, 2, 1, 8), (1, 4, 2, 3, 2, 8), (1, 8, 1, 3, 3, 8)],
 }
+
+
+def candidates(chip, tokens, layout):
+    """Those that fit the chip, and give it neither too few blocks nor, with many tokens, too many."""
+    tiles = (GgufTile(tokens, *tile) for tile in CANDIDATES[tokens])
+    most = chip.sm_count * (1000 if tokens == 1 else 4 if layout.rows < 65_536 else 0)
+    return [
+        tile
+        for tile in tiles
+        if tile.shared_bytes(layout, 4) <= chip.shared_memory_bytes
+        and chip.sm_count * 0.7 <= layout.row_tiles(tile.rows) * tile.splits <= most
+    ]
 
 
 def write_header(path, config):
@@ -123,36 +129,31 @@ def print_profile(step):
 
 @torch.inference_mode()
 def sweep(llm, tokens, deadline):
-    step, best, layouts = decoding_step(llm, tokens), {}, {}
+    step, best, tiles = decoding_step(llm, tokens), {}, {}
 
     def chosen(chip, count, layout):
-        layouts.setdefault(shape := (layout.rows, layout.columns), set()).add((chip, layout))
-        return best[shape] if best.get(shape) else choose_tile(chip, count, layout)
-
-    def fits(shape, tile):
-        return all(tile.shared_bytes(layout, 4) <= chip.shared_memory_bytes for chip, layout in layouts[shape])
+        shape, own = (layout.rows, layout.columns), candidates(chip, tokens, layout)
+        tiles[shape] = [tile for tile in tiles.get(shape, own) if tile in own]
+        return best.get(shape) or choose_tile(chip, count, layout)
 
     with mock.patch.object(gguf_linear, "choose_tile", chosen):
-        expected, tiles = step().clone(), [GgufTile(tokens, *tile) for tile in CANDIDATES[tokens]]
+        expected = step().clone()
         with compiling_ahead():
-            for tile in tiles:
-                best.update({shape: tile if fits(shape, tile) else None for shape in layouts})
+            for index in range(max(map(len, tiles.values()))):
+                best.update({shape: own[index] for shape, own in tiles.items() if index < len(own)})
                 step()
         best.clear()
-        if deadline is None:
-            return
-        head, *others = sorted(layouts, key=math.prod, reverse=True)
+        head, *others = sorted(tiles, key=math.prod, reverse=True)
         for shape in (*others, head):
             times = {}
-            for best[shape] in [None, *(tile for tile in tiles if fits(shape, tile))]:
+            for tile in [None, *tiles[shape]]:
                 if time.perf_counter() < deadline or not times:
+                    best[shape] = tile
                     timer = graph_timer([step])
-                    times[best[shape]] = min(timer(), timer())
-            best[shape] = min(times, key=times.get)
-            ranked = [
-                f"{times[tile]:.0f} {tuple(tile[1:]) if tile else 'usual'}" for tile in sorted(times, key=times.get)
-            ]
-            print(f"  {tokens} x {shape}: {'; '.join(ranked)}".replace(", ", ","), flush=True)
+                    times[tile] = min(timer(), timer())
+            best[shape], *_ = ranked = sorted(times, key=times.get)
+            figures = "; ".join(f"{times[tile]:.0f} {tuple(tile[1:]) if tile else 'usual'}" for tile in ranked)
+            print(f"  {tokens} x {shape}: {figures}".replace(", ", ","), flush=True)
         print(f"  the best tiles differ from the usual by {relative_error(step(), expected):.4f}", flush=True)
 
 
@@ -160,26 +161,23 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config_folder", type=Path)
     parser.add_argument("--json", type=Path)
-    parser.add_argument("--sweep", type=float, help="Seconds from the start. With 0, the tiles are only compiled.")
+    parser.add_argument("--sweep", type=float, help="Seconds for it.")
     parser.add_argument("--layers", type=int, help="Fewer than the config has.")
-    options, began = parser.parse_args(), time.perf_counter()
+    options = parser.parse_args()
     fewer = {"num_hidden_layers": options.layers} if options.layers else {}
+    config = json.loads((options.config_folder / "config.json").read_text()) | fewer
     with tempfile.TemporaryDirectory() as scratch:
-        write_header(
-            path := Path(scratch, "Q4_K_M.gguf"),
-            json.loads((options.config_folder / "config.json").read_text()) | fewer,
-        )
+        write_header(path := Path(scratch, "Q4_K_M.gguf"), config)
         llm, ours = measure("Q4_K_M", path)
+    if options.sweep:
+        deadline = time.perf_counter() + options.sweep
+        for tokens in CANDIDATES:
+            sweep(llm, tokens, deadline)
+        for tokens in (1, 64):
+            print_profile(decoding_step(llm, tokens))
     _, theirs = measure("W4A16", options.config_folder, quantization="w4a16", hf_overrides=fewer)
     for label in WORKLOADS:
-        print(
-            f"{label}: {ours[label]['output_throughput'] / theirs[label]['output_throughput']:.0%} of W4A16", flush=True
-        )
+        print(f"{label}: {ours[label]['output_throughput'] / theirs[label]['output_throughput']:.0%} of W4A16")
     if options.json:
         record = {"format": "everyflop.gguf-speed", "format_version": 1, **provenance(llm.engine.info.device_name)}
         write_json(options.json, record | {"Q4_K_M": ours, "W4A16": theirs})
-    for tokens in CANDIDATES if options.sweep is not None else ():
-        sweep(llm, tokens, began + options.sweep if options.sweep else None)
-    if options.sweep:
-        for tokens in (1, 64):
-            print_profile(decoding_step(llm, tokens))

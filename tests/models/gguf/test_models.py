@@ -127,7 +127,7 @@ def test_ranks_share_a_file(experts, settings):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("settings", [{}, {"dtype": "float16"}, {"cpu_offload_gb": 2e-4}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"dtype": "float16"}, {"cpu_offload_gb": 2e-4}], ids=["bf16", "fp16", "host"])
 def test_kernels_under_graphs_are_about_as_close_as_transformers(model, settings):
     llm = open_llm(model, **{"dtype": "bfloat16", "max_num_seqs": 16, "max_num_batched_tokens": 64} | settings)
     exact, rounded = load_oracle(model.parent), load_oracle(model.parent, dtype=torch.bfloat16)

@@ -39,6 +39,8 @@ def compile_cuda(source: str, capability: int, defines: Defines) -> Binary:
     path, headers = SOURCES / source, SOURCES / "runtime/include"
     # wgmma exists only in the target that is tied to one chip.
     options = [f"--gpu-architecture=sm_{capability}{'a' * (capability == 90)}", "--std=c++17", "--ptxas-options=-v"]
+    # NVRTC 13.0 and earlier take a generic lambda for a host function, even inside a kernel.
+    options += ["--device-as-default-execution-space"]
     options += [f"-D{name}={value}" for name, value in defines]
     included = [SOURCES / name for name in re.findall(r'#include "(.+\.cu)"', path.read_text(encoding="utf-8"))]
     texts = [file.read_bytes() for file in (path, *included, *sorted(headers.glob("*.cuh")))]
