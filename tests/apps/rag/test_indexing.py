@@ -207,3 +207,17 @@ def test_commonest_words_are_dropped_first(store, docs, monkeypatch):
 
 def test_fusion_prefers_what_both_searches_find():
     assert fuse([1, 2, 3], [4, 5, 3, 2]) == [2, 3, 1, 4, 5]
+
+
+@pytest.mark.slow
+def test_indexed_file_that_turns_unreadable_fails_the_command(tmp_path, docs):
+    with endpoint(lambda path, body: embeddings_reply(body)) as (url, _):
+        command = [sys.executable, "-m", "everyflop", "rag", "index", docs, "--store", tmp_path / "kept"]
+        command += ["--embedding-base-url", url, "--embedding-model", "stand-in"]
+        (docs / "never.pdf").write_text("No PDF.")
+        (docs / "rota.txt").write_text("Ada opens on Monday.")
+        subprocess.run(command, check=True)
+        (docs / "rota.txt").write_text("")
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert f"have left it: {docs / 'rota.txt'}. " in done.stderr

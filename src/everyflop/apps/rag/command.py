@@ -12,6 +12,7 @@ import typer
 
 from everyflop.apps.rag.settings import EMBEDDING_MODEL, GENERATOR_MODEL, RERANK_MODEL, Settings
 from everyflop.apps.rag.terminal import converse, say, show
+from everyflop.core.errors import EveryflopError
 from everyflop.support.extras import require_extra
 
 app = typer.Typer(help="Answer from your documents, or say that it cannot.", add_completion=False, no_args_is_help=True)
@@ -102,6 +103,11 @@ def index(
         f"Files: {report.indexed:,} indexed, {report.unchanged:,} unchanged, {report.removed:,} removed, "
         f"{len(report.skipped):,} skipped{others}. In the store: documents {documents:,}, passages {chunks:,}."
     )
+    if report.lost:
+        raise EveryflopError(
+            f"These files were in the store and can no longer be read, so they have left it: {', '.join(report.lost)}. "
+            "Repair them and index again."
+        )
 
 
 @_command("ask", _ANSWERING_HELP)

@@ -30,6 +30,8 @@ class IndexReport:
     removed: int = 0
     other_kinds: int = 0
     skipped: dict[str, str] = field(default_factory=dict)
+    # Those of `skipped` that the store held, and holds no more.
+    lost: list[str] = field(default_factory=list)
     scanned_pages: dict[str, list[int]] = field(default_factory=dict)
 
 
@@ -71,7 +73,9 @@ def index_paths(paths: Sequence[Path], store: Store, embedders: Embedders) -> In
                 sections, scanned_pages = read_document(path.name, data)
         except UnreadableError as error:
             report.skipped[source] = str(error)
-            store.remove(source)  # Its old text can no longer be quoted from the file.
+            if source in known:
+                store.remove(source)  # Its old text can no longer be quoted from the file.
+                report.lost.append(source)
         except OSError as error:
             report.skipped[source] = error.strerror or str(error)
         else:
