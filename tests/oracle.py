@@ -6,6 +6,9 @@ import transformers
 
 def load_oracle(folder, adapter=None, dtype=torch.float32):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    if getattr(model.config, "attn_logit_softcapping", None):
+        # Its default attention leaves the cap out.
+        model.set_attn_implementation("eager")
     if adapter is not None:
         import peft
 

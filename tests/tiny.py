@@ -40,7 +40,19 @@ _LATENT = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 16,
 }
-_DEEPSEEK = _LATENT | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DEEPSEEK = _LATENT | _ROUTED
+_INDEXER = {"index_topk": 256, "index_head_dim": 32, "index_n_heads": 2}
+_MAMBA = {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 12, "ssm_state_size": 16, "n_groups": 2}
+_GROWING_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 32,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 _DELTA = {
     "head_dim": 32,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -75,6 +87,32 @@ _BY_FAMILY = {
     "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 24},
     "gemma4_text": _GEMMA | {"global_head_dim": 32, "hidden_size_per_layer_input": 0},
     "qwen3_5_text": _DELTA,
+    "qwen3_next": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32},
+    "gpt2": {"n_inner": 128},
+    "opt": {"ffn_dim": 128},
+    "gemma2": _GEMMA | {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 2.0},
+    "gemma4_unified_text": _GEMMA | {"global_head_dim": 32},
+    "glm": {"head_dim": 32},
+    "glm4": {"head_dim": 32},
+    "glm4_moe": _ROUTED | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 32},
+    "deepseek_v32": _DEEPSEEK
+    | _INDEXER
+    | {"q_lora_rank": 32, "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2},
+    "ministral": _GEMMA,
+    "ministral3": {"head_dim": 16, "rope_parameters": _GROWING_QUERIES},
+    "llama4_text": {
+        "head_dim": 16,
+        "num_hidden_layers": 3,
+        "no_rope_layer_interval": 2,
+        "interleave_moe_layer_step": 2,
+        "num_local_experts": 4,
+        "intermediate_size": 96,
+        "intermediate_size_mlp": 128,
+        "attention_chunk_size": 20,
+        "floor_scale": 12,
+    },
+    "nemotron_h": _ROUTED | _MAMBA | {"hybrid_override_pattern": "M-*EM", "moe_shared_expert_intermediate_size": 64},
     "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32},
 }
 
@@ -137,7 +175,7 @@ def save_random_model(folder, model_class, config, seed=0):
     generator = torch.Generator().manual_seed(seed)
     stored_buffers = [pair for pair in model.named_buffers() if pair[0].endswith(("correction_bias", "layer_scalar"))]
     # These families store a norm's weights less 1.
-    usual_norm = 0 if config.model_type.startswith(("gemma3", "qwen3_5")) else 1
+    usual_norm = 0 if config.model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next")) else 1
     for name, weight in [*model.named_parameters(), *stored_buffers]:
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("A_log"):

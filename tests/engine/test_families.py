@@ -60,6 +60,21 @@ MODELS = {
     ),
     "qwen3_5": ("qwen3_5_text", {}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True}),
+    "opt": ("opt", {}),
+    "gemma2": ("gemma2", {}),
+    "gemma4_unified": ("gemma4_unified_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "qwen3_next": ("qwen3_next", {}),
+    "nemotron_h": ("nemotron_h", {}),
+    "nemotron_latent": ("nemotron_h", {"moe_latent_size": 32, "routed_scaling_factor": 2.5, "use_conv_bias": False}),
+    "glm": ("glm", {}),
+    "glm4": ("glm4", {}),
+    "glm4_moe": ("glm4_moe", {}),
+    "glm4_moe_lite": ("glm4_moe_lite", {}),
+    "ministral": ("ministral", {}),
+    "ministral3": ("ministral3", {}),
+    "llama4": ("llama4_text", {}),
+    "deepseek_v32": ("deepseek_v32", {}),
 }
 TOP = 5
 

@@ -2,19 +2,20 @@
 
 from everyflop.core.errors import ModelError
 
-IDENTITY, GELU_ERF, GELU_TANH, QUICK_GELU, RELU, SWISH = range(6)
+IDENTITY, GELU_ERF, GELU_TANH, QUICK_GELU, RELU, SWISH, RELU_SQUARED = range(7)
 
-_BY_NAME = {
+ACTIVATIONS = {
     **dict.fromkeys(("gelu", "gelu_python"), GELU_ERF),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), GELU_TANH),
     **dict.fromkeys(("silu", "swish"), SWISH),
     "quick_gelu": QUICK_GELU,
     "relu": RELU,
+    "relu2": RELU_SQUARED,
 }
 
 
 def activation_named(name: str) -> int:
     """`name` is as config.json has it."""
-    if name not in _BY_NAME:
-        raise ModelError(f"The activation {name!r} is not supported. These are: {', '.join(_BY_NAME)}.")
-    return _BY_NAME[name]
+    if name not in ACTIVATIONS:
+        raise ModelError(f"The activation {name!r} is not supported. These are: {', '.join(ACTIVATIONS)}.")
+    return ACTIVATIONS[name]

@@ -73,3 +73,21 @@ class Layer:
         if self.reduce is not None:
             self.reduce(out)
         return out
+
+
+@dataclass(frozen=True)
+class NoMixer:
+    def write(self, x: Tensor, out: Tensor, accumulate: bool, batch: Batch, cache: Any) -> None:
+        if not accumulate:
+            out.zero_()
+
+
+@dataclass(frozen=True)
+class HalfLayer(Layer):
+    """It has a mixer and no feeds, or a feed and `NoMixer`."""
+
+    def forward(self, residual: Tensor, batch: Batch, cache: Any, layer_inputs: Tensor | None = None) -> None:
+        if self.feeds:
+            self._add(self.feeds[0], residual, batch)
+        else:
+            self._add(self.mixer, residual, batch, cache)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from everyflop.core.gates import UNGATED
 from everyflop.kernels.elementwise.activation import activate
-from everyflop.kernels.elementwise.norm import Norm, rms_norm
+from everyflop.kernels.elementwise.layer_norm import AnyNorm, LayerNorm, layer_norm
+from everyflop.kernels.elementwise.norm import rms_norm
 from everyflop.kernels.gemm.epilogue import Epilogue
 from everyflop.kernels.gemm.lora import AdapterBank, add_adapters
 from everyflop.layers.weights import Weight
@@ -25,8 +26,15 @@ class Linear:
     name: str = field(default="", compare=False)
 
     def __call__(
-        self, x: Tensor, norm: Norm | None = None, dtype: torch.dtype | None = None, adapter_tiles: Tensor | None = None
+        self,
+        x: Tensor,
+        norm: AnyNorm | None = None,
+        dtype: torch.dtype | None = None,
+        adapter_tiles: Tensor | None = None,
     ) -> Tensor:
+        if isinstance(norm, LayerNorm):
+            # The GEMMs fuse only RMSNorm.
+            x, norm = layer_norm(x, norm), None
         out = x.new_empty(len(x), self.weight.rows // (2 if self.gated else 1), dtype=dtype)
         if adapter_tiles is None or self.adapters is None:
             self.weight.multiply(x, norm, Epilogue(out, self.bias, self.gated))

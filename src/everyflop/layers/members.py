@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 # The fields whose tensors come from no checkpoint.
-_NOT_WEIGHTS = ("adapters", "rotations")
+_NOT_WEIGHTS = ("adapters", "rotations", "query_gains")
 
 
 class Member(NamedTuple):

@@ -15,7 +15,7 @@ from everyflop.kernels.runtime.launch import kernel_chip
 from everyflop.layers.batch import Batch
 from everyflop.layers.host_weights import HostExperts
 from everyflop.layers.linear import Linear
-from everyflop.layers.mlp import GatedMlp
+from everyflop.layers.mlp import GatedMlp, UngatedMlp
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Experts:
     down: ExpertLinear
     # Set where the router does not read what the experts do.
     router_norm: Norm | None = None
-    shared: GatedMlp | None = None
+    shared: GatedMlp | UngatedMlp | None = None
     shared_gate: Linear | None = None
     # The grouped GEMMs give a token the same bits in any batch. The GEMV for one token rounds in another way.
     repeatable: bool = False
@@ -80,8 +80,7 @@ class Experts:
             )
 
         normed = rms_norm(x, self.norm)
-        choices = choose_experts(self.logits(x, normed, tiles), self.routing, batch.kv_slots)
-        grouping = choices.experts, self._groups(choices), self._adapter_groups(choices.experts, tiles)
+        choices, grouping = self._route(x, normed, batch)
         results = self.down(self.gate_up(normed, *grouping), *grouping)
         combine(results, choices, shared, shared_gate, out, accumulate)
 
@@ -89,6 +88,12 @@ class Experts:
         if normed is not None and self.router_norm is None:
             return self.router(normed, None, torch.float32, adapter_tiles)
         return self.router(x, self.router_norm or self.norm, torch.float32, adapter_tiles)
+
+    def _route(self, x: Tensor, normed: Tensor, batch: Batch) -> tuple[Choices, tuple[Tensor, Groups, Groups | None]]:
+        """The choices, and what an `ExpertLinear` takes after its input."""
+        tiles = batch.adapter_tiles
+        choices = choose_experts(self.logits(x, normed, tiles), self.routing, batch.kv_slots)
+        return choices, (choices.experts, self._groups(choices), self._adapter_groups(choices.experts, tiles))
 
     def _groups(self, choices: Choices) -> Groups:
         groups = group_pairs(choices.experts, len(self.routing.owned), self.router.weight.rows)

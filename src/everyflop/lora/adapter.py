@@ -21,7 +21,7 @@ from everyflop.models.decoder import Decoder
 from everyflop.models.fields import Fields
 from everyflop.models.layer_specs import ExpertSpec
 from everyflop.models.linears import LinearSpec, layer_input_projection, model_linears, routed_linears, router_linears
-from everyflop.models.loading.quantized.matrix import join_rows
+from everyflop.models.loading.quantized.matrix import join_rows, sort_pieces
 from everyflop.models.names import plain_name, spellings
 from everyflop.models.spec import ModelSpec
 from everyflop.models.vision.spec import VisionSpec
@@ -29,7 +29,7 @@ from everyflop.models.vision.spec import VisionSpec
 MAX_ADAPTER_BYTES = 8 << 30
 # Each of these changes what the adapter computes.
 UNSUPPORTED = (
-    *("use_dora", "lora_bias", "fan_in_fan_out", "layer_replication", "trainable_token_indices"),
+    *("use_dora", "lora_bias", "layer_replication", "trainable_token_indices"),
     *("alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora"),
 )
 # These initialisations also change the base weights, unless PEFT converted the adapter when saving it.
@@ -59,6 +59,9 @@ def read_adapter(
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{weights} is cut off or damaged ({error}).") from error
 
+    # PEFT sets this for GPT-2, whose matrices are stored transposed. Its factors are as any other's.
+    if spec.family != "gpt2":
+        config.forbid("fan_in_fan_out")
     reader = _Reader(config, tensors, dtype)
     factors = reader.factors(spec, max_rank, vision.linears if vision else [])
     # Training on all linear layers also covers those that do not run here, such as an audio tower's.
@@ -111,7 +114,7 @@ class _Reader:
         name = parent = linear_specs[0].name.rsplit(".", 2)[0].replace("block_sparse_moe", "mlp")
         if any(self._targets(f"{parent}.{stack}_proj_bias") for stack in ("gate_up", "down")):
             self._config.refuse("target_parameters", "adapters on the experts' biases are not supported")
-        for index, stack in ((1, "down_proj"), (0, "gate_up_proj")):
+        for index, stack in ((1, "down_proj"), (0, "gate_up_proj" if spec.gate else "up_proj")):
             if self._targets(key := f"{parent}.{stack}"):
                 shape, parts = (linear_specs[index].rows, linear_specs[index].columns), len(linear_specs[index].parts)
                 if pair := self._take(name, key, shape, parts * max_rank, spec.count):
@@ -203,5 +206,6 @@ def place_factors(model: object, linear_specs: dict[str, LinearSpec], factors: F
             if module in factors:
                 down, up = factors[module]
                 bank.down[lora_index, part, : len(down)].copy_(down, non_blocking=True)
+                up = sort_pieces(up, linear_spec.pieces[part]) if linear_spec.pieces else up
                 ups[part][:, : len(down)] = up.to(bank.up.device, non_blocking=True)
         bank.up[lora_index] = join_rows(ups, linear_spec.gated)

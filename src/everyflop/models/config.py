@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError
 from everyflop.models.families import FAMILIES, MULTIMODAL
+from everyflop.models.families.nearest import nearest_family
 from everyflop.models.fields import Fields
 from everyflop.models.gguf.config import gguf_config
 from everyflop.models.gguf.file import is_gguf, open_gguf
@@ -62,11 +64,19 @@ def spec_from_config(config: Fields) -> ModelSpec:
     architectures = config.get("architectures", [])
     known = [entry[0] for entry in (*FAMILIES.values(), *MULTIMODAL.values())]
     if not isinstance(architectures, list) or not all(name in known for name in architectures):
-        config.refuse("architectures", "`everyflop models` lists those that are supported")
+        _refuse_model(config, "architectures", str(architectures).strip("[']"))
+    if config.get("model_type") not in (None, *FAMILIES, *MULTIMODAL):
+        _refuse_model(config, "model_type", str(config.get("model_type")))
     config.forbid("transformers_weights")
     kind = config.choice("model_type", (*FAMILIES, *MULTIMODAL))
     spec = FAMILIES[kind].read(config) if kind in FAMILIES else _text_model(config, kind)
     return replace(spec, quantization=_quantization_in_config(config))
+
+
+def _refuse_model(config: Fields, field: str, name: str) -> NoReturn:
+    family = FAMILIES[nearest_family(config, name)]
+    nearest = f"The nearest that runs is {family.architecture} ({family.models})"
+    config.refuse(field, f"that is not supported. {nearest}, and `everyflop models` lists all")
 
 
 def _text_model(outer: Fields, kind: str) -> ModelSpec:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from everyflop.kernels.elementwise.copy_rows import copy_rows
-from everyflop.kernels.elementwise.norm import Norm
+from everyflop.kernels.elementwise.layer_norm import AnyNorm
 from everyflop.layers.batch import Batch
 from everyflop.layers.layer import Layer
 from everyflop.layers.layer_inputs import LayerInputs
@@ -28,12 +28,14 @@ class Decoder:
     spec: ModelSpec
     embedding: Tensor
     layers: tuple[Layer, ...]
-    final_norm: Norm
+    final_norm: AnyNorm
     head: Linear
     embedding_scale: float = 1.0
     layer_inputs: LayerInputs | None = None
     # Where the embedding stays quantised. `embedding` then has no rows, and gives only the type and the device.
     packed_embedding: GgufWeight | None = None
+    # A learned row for each position.
+    positions: Tensor | None = None
 
     @property
     def has_head(self) -> bool:
@@ -48,6 +50,9 @@ class Decoder:
         self.embed(batches[0], residual)
         if images := batches[0].images:
             images.place(residual)
+        if self.positions is not None:
+            # Padding's position may be any number.
+            residual += self.positions.index_select(0, batches[0].rotation_rows.clamp(0, len(self.positions) - 1))
         layer_inputs = self.layer_inputs(residual, batches[0]) if self.layer_inputs else None
         for index, (layer, batch, cache) in enumerate(zip(self.layers, batches, caches, strict=True)):
             with named_range(f"layer {index}"):

@@ -1,8 +1,9 @@
 """The parts of a layer as data. A mixer moves information between tokens; an MLP or experts follow it. No torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from everyflop.core.activations import IDENTITY
 from everyflop.core.gates import SILU
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -34,12 +35,44 @@ class RopeSpec:
         return self.original_length if self.kind == "longrope" else None
 
 
+class QueryGain(NamedTuple):
+    """Queries are multiplied by 1 + `rate` * log(1 + position // `period`), counted from `first_position`."""
+
+    rate: float
+    period: int
+    first_position: int = 0
+
+
+class AttentionNames(NamedTuple):
+    """The modules in a checkpoint. `joined` holds q, k and v, where those are one matrix."""
+
+    block: str = "self_attn"
+    joined: str = ""
+    output: str = "o_proj"
+
+
+class MlpNames(NamedTuple):
+    """The modules in a checkpoint. With no `block`, they are the layer's own."""
+
+    block: str = "mlp"
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    output: str = "down_proj"
+
+
+USUAL_ATTENTION, USUAL_MLP, JOINED_MLP = AttentionNames(), MlpNames(), MlpNames(inputs=("gate_up_proj",))
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Mixer:
     rope: RopeSpec | None = None
     window: int | None = None
     # The earlier layer whose cache this one reads, having none of its own.
     cache_source: int | None = None
+
+    @property
+    def head_counts(self) -> tuple[int, int] | None:
+        """The heads that ranks divide, and the fewer ones that those share."""
+        return None
 
     @property
     def paged(self) -> Shapes:
@@ -78,6 +111,19 @@ class AttentionSpec(_Mixer):
     sinks: bool = False
     # Each query head is followed by as many values that gate its output.
     gated: bool = False
+    # The norms of `qk_norm` have no weights.
+    weightless_norms: bool = False
+    # Rotated pairs are neighbours, not halves.
+    interleaved: bool = False
+    # The window begins at the last multiple of its length.
+    chunked: bool = False
+    score_cap: float | None = None
+    query_gain: QueryGain | None = None
+    names: AttentionNames = USUAL_ATTENTION
+
+    @property
+    def head_counts(self) -> tuple[int, int]:
+        return self.heads, self.kv_heads
 
     @property
     def paged(self) -> Shapes:
@@ -108,6 +154,10 @@ class LatentSpec(_Mixer):
     interleaved: bool = True
 
     @property
+    def head_counts(self) -> tuple[int, int]:
+        return self.heads, 1
+
+    @property
     def paged(self) -> Shapes:
         return ((1, self.latent_rank + self.rope.dims),)
 
@@ -125,6 +175,12 @@ class DeltaSpec(_Mixer):
     key_dim: int
     value_dim: int
     conv_width: int
+    # The checkpoint stores the inputs' rows a key head at a time, in two matrices.
+    stored_by_head: bool = False
+
+    @property
+    def head_counts(self) -> tuple[int, int]:
+        return self.value_heads, self.key_heads
 
     @property
     def channels(self) -> int:
@@ -136,14 +192,49 @@ class DeltaSpec(_Mixer):
         return (self.conv_width - 1, self.channels), (self.value_heads, self.key_dim, self.value_dim)
 
 
-MixerSpec = AttentionSpec | LatentSpec | DeltaSpec
+@dataclass(frozen=True, kw_only=True)
+class MambaSpec(_Mixer):
+    """Mamba-2. The heads of a group share B and C, and are normalised together."""
+
+    heads: int
+    groups: int
+    head_dim: int
+    state_dim: int
+    conv_width: int
+    conv_bias: bool
+
+    @property
+    def head_counts(self) -> tuple[int, int]:
+        """A group is never divided."""
+        return self.groups, self.groups
+
+    @property
+    def channels(self) -> int:
+        """x, B and C, which all pass through the convolution."""
+        return self.heads * self.head_dim + 2 * self.groups * self.state_dim
+
+    @property
+    def recurrent(self) -> Shapes:
+        return (self.conv_width - 1, self.channels), (self.heads, self.state_dim, self.head_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoMixerSpec(_Mixer):
+    """Of a layer that is only an MLP or experts."""
+
+
+MixerSpec = AttentionSpec | LatentSpec | DeltaSpec | MambaSpec | NoMixerSpec
 
 
 @dataclass(frozen=True)
 class MlpSpec:
+    """`activation` is for one with no `gate`."""
+
     width: int
     gate: int = SILU
     biased: bool = False
+    activation: int = IDENTITY
+    names: MlpNames = USUAL_MLP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,8 +244,13 @@ class ExpertSpec:
     count: int
     active: int
     width: int
-    naming: Literal["qwen", "mixtral", "gpt_oss", "deepseek", "gemma"]
+    naming: Literal["qwen", "mixtral", "gpt_oss", "deepseek", "gemma", "llama4", "nemotron"]
     gate: int = SILU
+    # For experts with no gate, which may also read and write a space of `latent_size` in place of the residual.
+    activation: int = IDENTITY
+    latent_size: int = 0
+    # The score multiplies an expert's input, not its output.
+    weighs_inputs: bool = False
     # Softmax is over all experts. With `renormalize` that equals a softmax over the chosen ones.
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True
@@ -179,7 +275,7 @@ class ExpertSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A layer with both an MLP and experts runs them side by side."""
+    """A layer with both an MLP and experts runs them side by side. One with neither is only its mixer."""
 
     mixer: MixerSpec
     mlp: MlpSpec | None = None

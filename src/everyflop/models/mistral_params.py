@@ -19,7 +19,7 @@ _UNCHANGED = ("head_dim", "dtype", "quantization_config")
 _KNOWN = {
     *(*_SIZES, *_UNCHANGED, "norm_eps", "rope_theta", "max_position_embeddings", "max_seq_len", "tied_embeddings"),
     *("sliding_window", "moe", "yarn", "quantization", "vision_encoder", "multimodal", "activation", "model_type"),
-    *("causal", "max_batch_size"),
+    *("causal", "max_batch_size", "llama_4_scaling"),
 }
 
 
@@ -43,6 +43,8 @@ def config_from_params(params: Fields, beside: Fields) -> Fields:
         "eos_token_id": beside.get("eos_token_id"),
         **_windows(params),
     }
+    if params.get("llama_4_scaling"):
+        config |= {"model_type": "ministral3", "llama_4_scaling": params.get("llama_4_scaling")}
     if params.get("quantization"):
         config["quantization_config"] = _fp8(params.nested("quantization"))
     if params.get("moe"):
@@ -102,7 +104,7 @@ def _experts(params: Fields) -> dict[str, Any]:
     """Mixtral's alone."""
     moe = params.nested("moe")
     moe.forbid(*sorted(moe.values.keys() - {"num_experts", "num_experts_per_tok"}))
-    params.forbid("vision_encoder", "multimodal")
+    params.forbid("vision_encoder", "multimodal", "llama_4_scaling")
     if isinstance(params.get("sliding_window"), list):
         params.refuse("sliding_window", "with experts, all layers have the same")
     counts = {"num_local_experts": moe.count("num_experts"), "num_experts_per_tok": moe.count("num_experts_per_tok")}

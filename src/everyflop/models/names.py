@@ -1,8 +1,10 @@
-"""A multimodal checkpoint keeps its parts under a prefix. Here tensors go by their names without it. No torch."""
+"""Checkpoints keep their parts under many prefixes. Here a tensor goes by the one that Llama has. No torch."""
+
+import re
 
 _TOWERS = (
     *("visual", "vision_tower", "vision_model", "multi_modal_projector", "connector", "mlp1"),
-    *("embed_vision", "audio_tower", "embed_audio"),
+    *("embed_vision", "vision_embedder", "audio_tower", "embed_audio"),
 )
 OTHER_MODALITIES = tuple(f"{tower}." for tower in _TOWERS)
 # Pairs of the stored prefix and the plain one.
@@ -12,12 +14,31 @@ _WRAPPED = (
     *((f"model.{tower}", tower) for tower in OTHER_MODALITIES),
     ("language_model.", ""),
 )
+_GPT2_PARTS = {"h": "layers", "wte": "embed_tokens", "wpe": "embed_positions", "ln_f": "norm"}
+_PREFIXES = (
+    *_WRAPPED,
+    *((f"{root}{own}.", f"model.{plain}.") for root in ("transformer.", "") for own, plain in _GPT2_PARTS.items()),
+    *((f"{root}decoder.final_layer_norm.", "model.norm.") for root in ("model.", "")),
+    *((f"{root}embeddings.", "model.embed_tokens.") for root in ("backbone.", "model.")),
+    *((f"{root}norm_f.", "model.norm.") for root in ("backbone.", "model.")),
+    *((stored, "model.") for stored in ("model.decoder.", "decoder.", "backbone.")),
+)
+# Families whose plain names no other program reads, and where they keep their layers.
+RENAMED_FAMILIES = ("gpt2", "opt", "nemotron_h")
+_LAYERS = ("transformer.h.", "model.decoder.layers.", "backbone.layers.")
+_CONV1D = re.compile(r"model\.layers\.\d+\.(attn|mlp)\.c_(attn|proj|fc)\.weight")
 
 
 def plain_name(name: str) -> str:
-    return next((plain + name.removeprefix(stored) for stored, plain in _WRAPPED if name.startswith(stored)), name)
+    return next((plain + name.removeprefix(stored) for stored, plain in _PREFIXES if name.startswith(stored)), name)
+
+
+def is_transposed(name: str) -> bool:
+    """GPT-2 stores its matrices with a row for each input."""
+    return _CONV1D.fullmatch(name) is not None
 
 
 def spellings(name: str) -> list[str]:
     """What a config's patterns may call the module with this plain name."""
-    return [name, *(stored + name.removeprefix(plain) for stored, plain in _WRAPPED[:-1] if name.startswith(plain))]
+    prefixes = *_WRAPPED[:-1], *((stored, "model.layers.") for stored in _LAYERS)
+    return [name, *(stored + name.removeprefix(plain) for stored, plain in prefixes if name.startswith(plain))]

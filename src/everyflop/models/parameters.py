@@ -31,13 +31,14 @@ def count_parameters(spec: ModelSpec) -> Parameters:
     layer_inputs = layer_input_projection(spec)
     routers = sum(each.count + each.shared_gated for layer in spec.layers if (each := layer.experts)) * spec.hidden_size
     routed = [(experts, linear_spec.rows * linear_spec.columns) for experts, linear_spec in model_routed_linears(spec)]
+    positions = spec.position_rows.stop * spec.hidden_size if spec.position_rows else 0
     return Parameters(
         dense=routers
         + sum(linear_spec.rows * linear_spec.columns for linear_spec in (*model_linears(spec), layer_inputs)),
         routed=sum(experts.count * size for experts, size in routed),
         routed_active=sum(experts.active * size for experts, size in routed),
         head=spec.head_parameters,
-        tables=spec.vocab_size * layer_inputs.rows + (0 if spec.tied_head else spec.head_parameters),
+        tables=positions + spec.vocab_size * layer_inputs.rows + (0 if spec.tied_head else spec.head_parameters),
     )
 
 
@@ -45,7 +46,7 @@ def activation_values(spec: ModelSpec) -> int:
     """A bound on the values that one token holds at once on its way through a layer."""
     hidden, most = spec.hidden_size, 0
     for layer in set(spec.layers):
-        mixer = 2 * max(linear_spec.rows for linear_spec in mixer_linears(layer.mixer, hidden, ""))
+        mixer = 2 * max((linear_spec.rows for linear_spec in mixer_linears(layer.mixer, hidden, "")), default=0)
         if isinstance(layer.mixer, LatentSpec):
             mixer += 2 * layer.mixer.heads * layer.mixer.elements_read_per_key
         feeds = 3 * layer.mlp.width if layer.mlp else 0

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from everyflop.models.layer_specs import RopeSpec
+from everyflop.models.layer_specs import QueryGain, RopeSpec
 
 
 def rotation_table(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
@@ -25,6 +25,11 @@ def rotation_table(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
         [torch.outer(torch.arange(rows, device=device).float(), rates.to(device)) for rates, rows in runs]
     )
     return torch.cat([angles.cos(), angles.sin()], 1) * rope.amplitude
+
+
+def gain_table(gain: QueryGain, length: int, device: torch.device) -> Tensor:
+    periods = (torch.arange(length, device=device) + gain.first_position) // gain.period
+    return 1 + gain.rate * periods.float().log1p()
 
 
 def _unstretched_share(rope: RopeSpec, periods: Tensor) -> Tensor:

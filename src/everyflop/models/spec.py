@@ -1,9 +1,21 @@
 """A model as data. Families differ in these values, and share one decoder. No torch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from everyflop.models.layer_specs import LayerSpec
 from everyflop.models.quantized.formats import Quantization
+
+
+class NormNames(NamedTuple):
+    """Of a layer's norms in a checkpoint. With `after`, each block's output is normalised too."""
+
+    mixer: str = "input_layernorm"
+    feed: str = "post_attention_layernorm"
+    after: tuple[str, str] | None = None
+
+
+USUAL_NORMS = NormNames()
 
 
 @dataclass(frozen=True)
@@ -15,12 +27,15 @@ class ModelSpec:
     norm_eps: float
     max_context: int
     tied_head: bool = False
-    # The checkpoint stores q, k and v as one matrix, and gate and up as another.
-    fused_checkpoint: bool = False
+    norm_names: NormNames = USUAL_NORMS
+    # LayerNorm with a bias, in place of RMSNorm.
+    centred_norms: bool = False
+    # Those of a table of learned positions, which is added to the embeddings.
+    position_rows: range | None = None
+    # Why `max_context` is less than the config says.
+    context_note: str = ""
     # Added to the stored weights of norms.
     norm_offset: float = 0.0
-    # Each block's output is normalised before it joins the residual.
-    post_norms: bool = False
     # Embeddings are multiplied by the root of their width.
     scaled_embedding: bool = False
     # Each layer ends by multiplying the residual with a stored number.

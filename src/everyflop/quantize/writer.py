@@ -14,6 +14,7 @@ from everyflop.models.loading.checkpoint import Checkpoint, check_finite
 from everyflop.models.loading.hub import model_folder
 from everyflop.models.loading.opening import open_checkpoint
 from everyflop.models.loading.quantized.rounding import round_to_nearest
+from everyflop.models.names import RENAMED_FAMILIES
 from everyflop.models.quantized.formats import SCHEMES, Format, scheme_format
 from everyflop.models.spec import ModelSpec
 from everyflop.quantize.calibration import Calibration, calibration_windows
@@ -52,6 +53,8 @@ def quantize_model(
     if spec.multimodal or any(layer.experts for layer in spec.layers):
         has = "is multimodal" if spec.multimodal else "has experts"
         raise InputError(f"{source.model} {has}, and only dense text models are written. --quantization fp8 takes it.")
+    if spec.family in RENAMED_FAMILIES:
+        raise InputError(f"Checkpoints of the {spec.family} family are not written. --quantization fp8 takes it.")
     format_ = scheme_format(scheme, {linear_spec.columns for linear_spec in model_linears(spec)})
     windows = calibration_windows(calibration_text, folder, spec, calibration_tokens) if calibration_text else []
     checkpoint = open_checkpoint(model_folder(source), spec, device)

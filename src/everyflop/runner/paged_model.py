@@ -11,7 +11,7 @@ from everyflop.kernels.attention.kv_cache import KVCache, StateCache
 from everyflop.kernels.runtime.launch import kernel_chip
 from everyflop.layers.batch import Batch, LayerView
 from everyflop.models.decoder import Decoder
-from everyflop.models.layer_specs import DeltaSpec, MixerSpec
+from everyflop.models.layer_specs import AttentionSpec, LatentSpec, MixerSpec, NoMixerSpec
 from everyflop.runner.layout import Place, lay_out
 from everyflop.runner.sizing import Capacity
 from everyflop.runner.sleep import SleepMemory
@@ -61,8 +61,10 @@ class PagedModel:
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self.memory.empty(shape, dtype) if self.memory else self.decoder.embedding.new_empty(shape, dtype=dtype)
 
-    def _cache(self, index: int) -> KVCache | StateCache:
+    def _cache(self, index: int) -> KVCache | StateCache | None:
         mixer, like = self.decoder.spec.layers[index].mixer, self.decoder.embedding
+        if isinstance(mixer, NoMixerSpec):
+            return None
         if mixer.recurrent:
             tail, matrix = ((self.capacity.states, *shape) for shape in mixer.recurrent)
             return StateCache(self._empty(tail, like.dtype), self._empty(matrix, torch.float32))
@@ -80,7 +82,7 @@ class PagedModel:
     def view(self, mixer: MixerSpec, index: int, repeatable: bool = False) -> LayerView:
         """What `mixer` sees of a step if it attends to the cache of the layer `index`."""
         like = self.decoder.embedding
-        if isinstance(mixer, DeltaSpec):
+        if not isinstance(mixer, AttentionSpec | LatentSpec):
             return LayerView()
         group, keys = self.layout.groups[index], self.layout.places[index][0]
         if (chip := kernel_chip(like)) is None:

@@ -17,20 +17,13 @@ from everyflop.models.fields import Fields
 from everyflop.models.gguf.config import gguf_config
 from everyflop.models.gguf.file import is_gguf
 from everyflop.models.gguf.types import gguf_types
-from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, MixerSpec
+from everyflop.models.layer_specs import MixerSpec
 from everyflop.models.linears import LinearSpec, model_linears, model_routed_linears, vocabulary_matrices
 from everyflop.models.loading.hub import gguf_for_sizes, resolve_model
 from everyflop.models.spec import ModelSpec
 
 # Of whatever is not quantised, and of a recurrent matrix.
 WIDE_BYTES, STATE_BYTES = 2, 4
-
-
-def head_counts(mixer: MixerSpec) -> tuple[int, int]:
-    """The heads that GPUs divide among them, and the fewer ones that those share."""
-    if isinstance(mixer, DeltaSpec):
-        return mixer.value_heads, mixer.key_heads
-    return mixer.heads, mixer.kv_heads if isinstance(mixer, AttentionSpec) else 1
 
 
 @dataclass(frozen=True)
@@ -127,7 +120,7 @@ class Footprint:
 
     def _layers_kv_bytes(self, mixer: MixerSpec, context: int, tp: int) -> int:
         # With more GPUs than KV heads, each head is stored more than once.
-        copies, keys = max(tp // head_counts(mixer)[1], 1), min(context, mixer.window or context)
+        copies, keys = max(tp // (mixer.head_counts or (1, 1))[1], 1), min(context, mixer.window or context)
         return self.mixers[mixer] * copies * keys * mixer.elements_read_per_key * self.kv_element_bytes
 
     def ceilings(self, gpu: Datasheet, tp: int = 1) -> Ceilings:

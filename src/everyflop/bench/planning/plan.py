@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from everyflop.bench.collectives.sweep import Sweep, bus_factor
-from everyflop.bench.planning.footprint import Footprint, head_counts
+from everyflop.bench.planning.footprint import Footprint
 from everyflop.core.errors import InputError
 from everyflop.hardware.datasheets import Datasheet
 from everyflop.hardware.roofline import Work
@@ -36,7 +36,7 @@ class Deployment:
 
     @property
     def _head_counts(self) -> list[tuple[int, int]]:
-        return [head_counts(mixer) for mixer in self.model.mixers]
+        return [pair for mixer in self.model.mixers if (pair := mixer.head_counts)]
 
     def can_split(self, tp: int) -> bool:
         return all(_divides(tp, *pair) for pair in self._head_counts)

@@ -5,13 +5,13 @@ from dataclasses import replace
 from everyflop.core.errors import ModelError
 from everyflop.models.config import spec_from_config
 from everyflop.models.families import FAMILIES, MULTIMODAL
-from everyflop.models.families.common import FULL, SLIDING, all_but_every, layer_count, read_qwen_experts
+from everyflop.models.families.common import read_qwen_experts
 from everyflop.models.fields import Fields
 from everyflop.models.layer_specs import LayerSpec
 from everyflop.models.spec import ModelSpec
 
 # Decoders with grouped-query attention and a gated MLP, which cost what a Mistral of their sizes costs.
-_LIKE_MISTRAL = ("qwen2_moe", "granite", "olmo2", "gemma", "gemma2")
+_LIKE_MISTRAL = ("qwen2_moe", "granite", "olmo2", "gemma")
 _SIZE_FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "max_position_embeddings", "tie_word_embeddings", "layer_types"),
@@ -57,11 +57,8 @@ def _without(config: Fields, *names: str) -> Fields:
 def _like_mistral(config: Fields) -> ModelSpec:
     family = config.get("model_type")
     sizes = {name: value for name in _SIZE_FIELDS if (value := config.get(name)) is not None}
-    if family.startswith("gemma"):
+    if family == "gemma":
         sizes = _GEMMA_DEFAULTS | sizes
-    if family == "gemma2" and "layer_types" not in sizes:
-        windowed = all_but_every(config.count("sliding_window_pattern", 2), layer_count(config))
-        sizes["layer_types"] = [SLIDING if has else FULL for has in windowed]
     window = config.get("sliding_window") if config.flag("use_sliding_window", True) else None
     spec = spec_from_config(Fields(sizes | {"model_type": "mistral", "sliding_window": window}, config.prefix))
     if family != "qwen2_moe":

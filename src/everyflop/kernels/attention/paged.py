@@ -79,11 +79,13 @@ def paged_attention_reference(
     window: int | None = None,
     *,
     sinks: Tensor | None = None,
+    cap: float | None = None,
+    chunked: bool = False,
 ) -> Tensor:
-    key = window, cache.keys.shape, cache.keys.stride()
+    key = window, chunked, cache.keys.shape, cache.keys.stride()
     if key not in plan.gathers:
-        plan.gathers[key] = plan_gathers(plan.sequences, plan.page_table, cache, window, plan.ahead)
-    return attend_gathered(queries, cache, plan.gathers[key], scale, sinks)
+        plan.gathers[key] = plan_gathers(plan.sequences, plan.page_table, cache, window, plan.ahead, chunked)
+    return attend_gathered(queries, cache, plan.gathers[key], scale, sinks, cap)
 
 
 @triton.jit
@@ -106,6 +108,8 @@ def _attend(
     TAIL: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    CAP: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
     """Online softmax over blocks of keys from `start` to `end`. Nothing outside [begin, end) is read: it may be NaN."""
@@ -138,10 +142,15 @@ def _attend(
                 keys + key_offsets + HEAD_DIM + tail_dims, mask=stored[:, None] & (tail_dims < TAIL), other=0.0
             )
             scores = tl.dot(query_tail, tail.to(query.dtype).T, scores, input_precision="ieee")
+        if CAP is not None:
+            # tanh(z) is 2 sigmoid(2 z) - 1. Like `scale`, the cap is in powers of two.
+            scores = (2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1) * (CAP / scale)
         if MASKED:
             distance = positions[:, None] - indices[None, :]
             visible = newest[:, None] - indices[None, :] >= 0
-            if WINDOW:
+            if CHUNKED:
+                visible &= distance <= (positions % WINDOW)[:, None]
+            elif WINDOW:
                 visible &= distance < WINDOW
             scores = tl.where(visible, scores, _NOTHING)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -211,6 +220,8 @@ def _paged_attention_kernel(
     PAGE_SIZE: tl.constexpr,
     STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    CAP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -239,6 +250,8 @@ def _paged_attention_kernel(
     offsets = heads[:, None] * HEAD_DIM + dims
 
     begin = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
+    if CHUNKED:
+        begin = first_position // WINDOW * WINDOW
     start, end = begin // KEYS * KEYS, first_position + count
     newest = positions
     if ahead is not None:
@@ -277,8 +290,12 @@ def _paged_attention_kernel(
     if LONG and not WINDOW:
         # Every row sees the blocks before the tile's first position, so they need no mask.
         start = (first_position + 1) // KEYS * KEYS
-        state = _attend(state, *inputs, 0, 0, start, scale, STRIDE, PAGE_SIZE, HEAD_DIM, TAIL, KEYS, WINDOW, False)
-    state = _attend(state, *inputs, start, begin, end, scale, STRIDE, PAGE_SIZE, HEAD_DIM, TAIL, KEYS, WINDOW, True)
+        state = _attend(
+            state, *inputs, 0, 0, start, scale, STRIDE, PAGE_SIZE, HEAD_DIM, TAIL, KEYS, WINDOW, CHUNKED, CAP, False
+        )
+    state = _attend(
+        state, *inputs, start, begin, end, scale, STRIDE, PAGE_SIZE, HEAD_DIM, TAIL, KEYS, WINDOW, CHUNKED, CAP, True
+    )
     if sinks is not None:
         sink = tl.load(sinks + kv_head * GROUP + rows % GROUP) * 1.4426950408889634
         state = _add_sink(state, tl.where(split == 0, sink, _NOTHING))
@@ -310,15 +327,18 @@ def paged_attention(
     tiles: tuple[AttentionTile, AttentionTile] | None = None,
     *,
     sinks: Tensor | None = None,
+    cap: float | None = None,
+    chunked: bool = False,
 ) -> Tensor:
     """`queries` is contiguous [tokens, heads, head_dim]. Rows that belong to no sequence are left unwritten.
 
     With `window`, a token sees itself and the `window - 1` before it. `sinks` is float32 [heads]: a score that joins
     each of a head's softmaxes and has no value. In a latent cache the values are a view of each key's first part.
+    If `chunked`, a token sees no further back than the last multiple of `window`. A score s is `cap * tanh(s / cap)`.
     """
     chip = kernel_chip(queries)
     if chip is None:
-        return paged_attention_reference(queries, cache, plan, scale, window, sinks=sinks)
+        return paged_attention_reference(queries, cache, plan, scale, window, sinks=sinks, cap=cap, chunked=chunked)
     (tokens, heads, key_dim), (_, kv_heads, page_size, head_dim) = queries.shape, cache.values.shape
     planner = tile_planner(chip, heads, kv_heads, queries.dtype, key_dim)
     groups, tail = heads // planner.group, key_dim - head_dim
@@ -327,7 +347,7 @@ def paged_attention(
     out = queries.new_empty(tokens, heads, head_dim)
 
     long_tiles = plan.long_tiles
-    if suits_prompts(chip, queries, cache) and len(long_tiles) and plan.ahead is None:
+    if suits_prompts(chip, queries, cache) and len(long_tiles) and plan.ahead is None and not (cap or chunked):
         if (key := (window, heads, kv_heads, head_dim)) not in plan.prompts:
             plan.prompts[key] = plan_prompts(plan.sequences, queries, kv_heads, window)
         if prompts := plan.prompts[key]:
@@ -343,7 +363,7 @@ def paged_attention(
                 *(queries, cache.keys, cache.values, out, plan.page_table, plan.page_table.stride(0), table, *buffers),
                 *(sinks, plan.ahead, scale * cache.key_scale * math.log2(math.e), cache.value_scale),
                 *(groups, groups // kv_heads, planner.group, head_dim, tail, page_size, cache.keys.stride(0)),
-                *(window or 0, tile.rows, tile.keys, dims, tail_dims),
+                *(window or 0, chunked, cap and cap * math.log2(math.e), tile.rows, tile.keys, dims, tail_dims),
                 LONG=table is long_tiles,
                 SPARE_L1=spares_l1(chip, len(queries)),
                 PDL=chip.has_dependent_launch,

@@ -24,7 +24,12 @@ class Gather(NamedTuple):
 
 
 def plan_gathers(
-    sequences: Sequences, page_table: Tensor, cache: KVCache, window: int | None, ahead: Tensor | None = None
+    sequences: Sequences,
+    page_table: Tensor,
+    cache: KVCache,
+    window: int | None,
+    ahead: Tensor | None = None,
+    chunked: bool = False,
 ) -> list[Gather]:
     """Sequences go together if they have as many queries and about as many keys, so that padding stays small."""
     (_, kv_heads, page_size, _), device = cache.keys.shape, page_table.device
@@ -50,6 +55,8 @@ def plan_gathers(
         distance = (first + queries)[:, :, None] - (begin + keys)[:, None]
         hidden = distance < (0 if ahead is None else -ahead[first_token + queries][:, :, None])
         hidden = hidden | (distance >= window) if window else hidden
+        if window and chunked:
+            hidden = hidden | (distance > ((first + queries) % window)[:, :, None])
         mask = torch.where(hidden[:, None], -torch.inf, 0.0)
         gathers.append(Gather(first_token + queries, cache_rows, mask))
     return gathers
@@ -66,7 +73,12 @@ def _as_rows(stored: Tensor, keys: Tensor) -> Tensor:
 
 
 def attend_gathered(
-    queries: Tensor, cache: KVCache, gathers: list[Gather], scale: float, sinks: Tensor | None = None
+    queries: Tensor,
+    cache: KVCache,
+    gathers: list[Gather],
+    scale: float,
+    sinks: Tensor | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     (_, heads, head_dim), width = queries.shape, cache.values.shape[3]
     out = queries.new_zeros(len(queries), heads, width)
@@ -81,11 +93,15 @@ def attend_gathered(
         own = queries[tokens]
         # With one query each, the heads that share keys can be the rows of one GEMM.
         own = own.reshape(*keys.shape[:2], -1, head_dim) if tokens.shape[1] == 1 else own.transpose(1, 2)
+        if cap:
+            # The mask takes away what the cap does.
+            scores = own @ keys.repeat_interleave(own.shape[1] // keys.shape[1], 1).mT * (scale * cache.key_scale)
+            mask = mask + cap * (scores / cap).tanh() - scores
         if sinks is not None:
             # A sink is one more key, with a fixed score and a value of zero.
             keys, values = (torch.nn.functional.pad(part, (0, 0, 0, 1)) for part in (keys, values))
-            scores = mask, sinks.view(1, own.shape[1], -1, 1)
-            mask = torch.cat([part.expand(*own.shape[:3], -1) for part in scores], 3)
+            parts = mask, sinks.view(1, own.shape[1], -1, 1)
+            mask = torch.cat([part.expand(*own.shape[:3], -1) for part in parts], 3)
         result = torch.nn.functional.scaled_dot_product_attention(
             own, keys, values, mask.to(queries.dtype), scale=scale * cache.key_scale, enable_gqa=True
         )

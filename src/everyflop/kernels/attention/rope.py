@@ -21,6 +21,8 @@ class HeadLayout(NamedTuple):
     gated: bool = False
     # How many of the two parts after the queries are there. With 1 the keys serve as values, and with 0 none is stored.
     kv_parts: int = 2
+    # Rotated pairs are neighbours, not halves.
+    interleaved: bool = False
 
     def query_heads(self, qkv: Tensor, cache: KVCache) -> int:
         _, kv_heads, _, head_dim = cache.keys.shape
@@ -38,6 +40,7 @@ def rope_append_reference(
     rotation_rows: Tensor,
     head_norms: Norm | None = None,
     layout: HeadLayout = PLAIN_HEADS,
+    query_gains: Tensor | None = None,
 ) -> Tensor:
     _, kv_heads, page_size, head_dim = cache.keys.shape
     heads, count = qkv.view(len(qkv), -1, head_dim), layout.query_heads(qkv, cache)
@@ -54,8 +57,13 @@ def rope_append_reference(
         cos, sin = rotations[rotation_rows].unsqueeze(1).chunk(2, -1)
         half = cos.shape[-1]
         first, second, rest = rotated.split([half, half, head_dim - 2 * half], -1)
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+        if layout.interleaved:
+            first, second = rotated[..., : 2 * half].unflatten(-1, (half, 2)).unbind(-1)
+        turned = first * cos - second * sin, second * cos + first * sin
+        rotated = torch.cat([torch.stack(turned, -1).flatten(-2), rest] if layout.interleaved else [*turned, rest], -1)
     queries, keys = rotated[:, :count], rotated[:, count:]
+    if query_gains is not None:
+        queries = queries * query_gains[rotation_rows][:, None, None]
     if layout.kv_parts:
         if kv_slots.min() < 0:
             real = kv_slots >= 0
@@ -93,6 +101,7 @@ def _rope_append_kernel(
     kv_slots: tl.tensor,
     rotations: tl.tensor,
     rotation_rows: tl.tensor,
+    query_gains: tl.tensor,
     norm_weights: tl.tensor,
     eps: float,
     HEADS: tl.constexpr,
@@ -103,6 +112,7 @@ def _rope_append_kernel(
     HALF: tl.constexpr,
     GATED: tl.constexpr,
     KV_PARTS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     NORMS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     BLOCK_REST: tl.constexpr,
@@ -121,6 +131,9 @@ def _rope_append_kernel(
         angles = rotations + tl.load(rotation_rows + token).to(tl.int64) * 2 * HALF + pairs
         cos = tl.load(angles, mask=in_half, other=0.0)
         sin = tl.load(angles + HALF, mask=in_half, other=0.0)
+    APART: tl.constexpr = 1 if INTERLEAVED else HALF
+    if INTERLEAVED:
+        pairs *= 2
     await_inputs(PDL)
 
     places = heads + tl.minimum(heads, HEADS) if GATED else heads
@@ -128,7 +141,7 @@ def _rope_append_kernel(
         places -= tl.where(is_value, KV_HEADS, 0)
     sources = qkv + (token * ((2 if GATED else 1) * HEADS + KV_PARTS * KV_HEADS) + places) * HEAD_DIM
     first = tl.load(sources + pairs, mask=is_head & in_half, other=0.0).to(tl.float32)
-    second = tl.load(sources + HALF + pairs, mask=is_head & in_half, other=0.0).to(tl.float32)
+    second = tl.load(sources + APART + pairs, mask=is_head & in_half, other=0.0).to(tl.float32)
     if BLOCK_REST:
         unrotated = 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
         in_rest = unrotated < HEAD_DIM
@@ -141,13 +154,18 @@ def _rope_append_kernel(
         part = tl.where(is_query, 0, tl.where(is_value, 2, 1))
         normed, weights = part < NORMS, norm_weights + tl.minimum(part, NORMS - 1) * HEAD_DIM
         first *= tl.where(normed, factor * tl.load(weights + pairs, mask=in_half, other=0.0), 1.0)
-        second *= tl.where(normed, factor * tl.load(weights + HALF + pairs, mask=in_half, other=0.0), 1.0)
+        second *= tl.where(normed, factor * tl.load(weights + APART + pairs, mask=in_half, other=0.0), 1.0)
         if BLOCK_REST:
             rest *= tl.where(normed, factor * tl.load(weights + unrotated, mask=in_rest, other=0.0), 1.0)
     if rotations is not None:
         turned = tl.where(is_value, first, first * cos - second * sin)
         second = tl.where(is_value, second, second * cos + first * sin)
         first = turned
+    if query_gains is not None:
+        gain = tl.where(is_query, tl.load(query_gains + tl.load(rotation_rows + token)), 1.0)
+        first, second = first * gain, second * gain
+        if BLOCK_REST:
+            rest *= gain
 
     query_starts = queries + (token * HEADS + heads) * HEAD_DIM
     kv_head = tl.where(is_value, heads - HEADS - KV_HEADS, heads - HEADS)
@@ -156,7 +174,7 @@ def _rope_append_kernel(
     is_cached = is_head & ~is_query & (kv_slot >= 0)
     to_stored = 1.0 / tl.where(is_value, value_scale, key_scale)
     _store_part(first, pairs, in_half, query_starts, is_query, cache_starts, is_cached, to_stored)
-    _store_part(second, HALF + pairs, in_half, query_starts, is_query, cache_starts, is_cached, to_stored)
+    _store_part(second, APART + pairs, in_half, query_starts, is_query, cache_starts, is_cached, to_stored)
     if BLOCK_REST:
         _store_part(rest, unrotated, in_rest, query_starts, is_query, cache_starts, is_cached, to_stored)
 
@@ -169,15 +187,17 @@ def rope_append(
     rotation_rows: Tensor,
     head_norms: Norm | None = None,
     layout: HeadLayout = PLAIN_HEADS,
+    query_gains: Tensor | None = None,
 ) -> Tensor:
     """Store each token's key and value at its KV slot, and return the queries as [tokens, heads, head_dim].
 
     A negative slot marks padding. A row of `rotations` is float32 cosines, then sines; None leaves positions out.
     `head_norms.weight` has a row of weights for the queries, one for the keys, and perhaps one for the values.
+    `query_gains` has a float32 factor for the queries at each of the rotation rows.
     """
     chip = kernel_chip(qkv)
     if chip is None:
-        return rope_append_reference(qkv, cache, kv_slots, rotations, rotation_rows, head_norms, layout)
+        return rope_append_reference(qkv, cache, kv_slots, rotations, rotation_rows, head_norms, layout, query_gains)
     _, kv_heads, page_size, head_dim = cache.keys.shape
     heads = layout.query_heads(qkv, cache)
     half = (head_dim if rotations is None else rotations.shape[1]) // 2
@@ -185,7 +205,7 @@ def rope_append(
     launch(
         _rope_append_kernel,
         (len(qkv), triton.cdiv(heads + (2 * kv_heads if layout.kv_parts else 0), HEADS_PER_BLOCK)),
-        *(qkv, queries, *cache, kv_slots, rotations, rotation_rows, *(head_norms or (None, 0.0))),
+        *(qkv, queries, *cache, kv_slots, rotations, rotation_rows, query_gains, *(head_norms or (None, 0.0))),
         *(heads, kv_heads, head_dim, page_size, cache.keys.stride(0), half, *layout),
         NORMS=len(head_norms.weight) if head_norms else 0,
         BLOCK_HALF=triton.next_power_of_2(half),

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from everyflop.kernels.elementwise.norm import Norm, rms_norm
 from everyflop.kernels.runtime.launch import await_inputs, kernel_chip, launch
 
 
@@ -17,6 +18,9 @@ class LayerNorm(NamedTuple):
     bias: Tensor | None
     eps: float
     centred: bool = True
+
+
+AnyNorm = Norm | LayerNorm
 
 
 def layer_norm_reference(x: Tensor, norm: LayerNorm, update: Tensor | None = None, keep_sum: bool = False) -> Tensor:
@@ -76,3 +80,7 @@ def layer_norm(x: Tensor, norm: LayerNorm, update: Tensor | None = None, keep_su
         num_warps=min(max(block // 512, 1), 16),
     )
     return out
+
+
+def normalize(x: Tensor, norm: AnyNorm) -> Tensor:
+    return layer_norm(x, norm) if isinstance(norm, LayerNorm) else rms_norm(x, norm)

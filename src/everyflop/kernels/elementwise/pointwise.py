@@ -8,15 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from everyflop.core.activations import GELU_ERF, GELU_TANH, QUICK_GELU, RELU, SWISH
+from everyflop.core.activations import GELU_ERF, GELU_TANH, QUICK_GELU, RELU, RELU_SQUARED, SWISH
 from everyflop.kernels.runtime.launch import await_inputs, kernel_chip, launch
 
 _GELU_ERF, _GELU_TANH, _QUICK_GELU, _RELU = map(tl.constexpr, (GELU_ERF, GELU_TANH, QUICK_GELU, RELU))
+_RELU_SQUARED = tl.constexpr(RELU_SQUARED)
 _REFERENCES: dict[int, Callable[[Tensor], Tensor]] = {
     GELU_ERF: torch.nn.functional.gelu,
     GELU_TANH: partial(torch.nn.functional.gelu, approximate="tanh"),
     QUICK_GELU: lambda x: x * (1.702 * x).sigmoid(),
     RELU: torch.relu,
+    RELU_SQUARED: lambda x: x.relu().square(),
     SWISH: torch.nn.functional.silu,
 }
 
@@ -44,6 +46,8 @@ def activate_tile(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """For 16-bit results. The tensor cores wait while an epilogue runs, so it takes one special instruction a value."""
     if ACTIVATION == _RELU:
         return tl.maximum(x, 0.0)
+    elif ACTIVATION == _RELU_SQUARED:
+        return x * tl.maximum(x, 0.0)
     else:
         half_logit = 0.5 * _logit(x, ACTIVATION)
         tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half_logit], tl.float32, True, 1)
@@ -60,6 +64,8 @@ def _pointwise_kernel(
     values = tl.load(x + offsets, mask=inside, other=0.0).to(tl.float32)
     if ACTIVATION == _RELU:
         values = tl.maximum(values, 0.0)
+    elif ACTIVATION == _RELU_SQUARED:
+        values *= tl.maximum(values, 0.0)
     elif ACTIVATION == _GELU_ERF:
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
     else:

@@ -17,7 +17,9 @@ MAX_SHORT_STEP = 16
 MAX_ROW_BLOCKS = 128
 
 
-def convolve_reference(x: Tensor, taps: Tensor, tails: Tensor, state_rows: Tensor) -> Tensor:
+def convolve_reference(
+    x: Tensor, taps: Tensor, tails: Tensor, state_rows: Tensor, bias: Tensor | None = None
+) -> Tensor:
     out, history = x.new_zeros(x.shape, dtype=torch.float32), len(taps) - 1
     for first, end, source, segments in read_rows(state_rows):
         inputs = torch.cat([tails[source] if source >= 0 else torch.zeros_like(tails[0]), x[first:end]])
@@ -26,7 +28,7 @@ def convolve_reference(x: Tensor, taps: Tensor, tails: Tensor, state_rows: Tenso
         for segment in segments:
             if segment.destination >= 0:
                 tails[segment.destination] = inputs[segment.end - first :][:history]
-    return torch.nn.functional.silu(out, inplace=True).to(x.dtype)
+    return torch.nn.functional.silu(out if bias is None else out + bias, inplace=True).to(x.dtype)
 
 
 @triton.jit
@@ -40,6 +42,7 @@ def _add_tap(sums: tl.tensor, values: tl.tensor, tap: tl.tensor, inside: tl.tens
 def _convolve_all_kernel(
     x: tl.tensor,
     taps: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     token_count: tl.tensor,
     X_STRIDE: tl.constexpr,
@@ -58,6 +61,8 @@ def _convolve_all_kernel(
         earlier = tokens - (WIDTH - 1 - tap)
         values = tl.load(x + earlier * X_STRIDE + channels, mask=inside & (earlier >= 0), other=0.0)
         sums = _add_tap(sums, values, taps + tap * CHANNELS + channels, channels < CHANNELS)
+    if bias is not None:
+        sums += tl.load(bias + channels, mask=channels < CHANNELS, other=0.0).to(tl.float32)
     tl.store(out + tokens * CHANNELS + channels, sums * tl.sigmoid(sums), mask=inside)
 
 
@@ -81,6 +86,7 @@ def _inputs_at(
 def _convolve_rows_kernel(
     x: tl.tensor,
     taps: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     tails: tl.tensor,
     tail_stride: tl.tensor,
@@ -121,6 +127,8 @@ def _convolve_rows_kernel(
                     token - (WIDTH - 1) + tap, inputs, tail_end, inside, source >= 0, X_STRIDE, CHANNELS
                 )
                 sums = _add_tap(sums, values, taps + tap * CHANNELS + channels, inside)
+            if bias is not None:
+                sums += tl.load(bias + channels, mask=inside, other=0.0).to(tl.float32)
             tl.store(out + (first + token) * CHANNELS + channels, sums * tl.sigmoid(sums), mask=inside)
             token += 1
 
@@ -134,18 +142,18 @@ def _convolve_rows_kernel(
         count = row_count(table, row, rows)
 
 
-def convolve(x: Tensor, taps: Tensor, tails: Tensor, state_rows: Tensor) -> Tensor:
+def convolve(x: Tensor, taps: Tensor, tails: Tensor, state_rows: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x` is [tokens, channels], `taps` [width, channels] and `tails` [states, width - 1, channels], oldest first."""
     chip = kernel_chip(x, "recurrent")
     if chip is None:
-        return convolve_reference(x, taps, tails, state_rows)
+        return convolve_reference(x, taps, tails, state_rows, bias)
     (tokens, channels), width, rows, pdl = x.shape, len(taps), len(state_rows), chip.has_dependent_launch
     out, sizes, limit = x.new_empty(tokens, channels), (x.stride(0), channels, width), tokens
     if tokens > MAX_SHORT_STEP:
         grid = triton.cdiv(channels, 256), triton.cdiv(tokens, 16)
-        launch(_convolve_all_kernel, grid, x, taps, out, tokens, *sizes, TOKENS=16, BLOCK=256, PDL=pdl)
+        launch(_convolve_all_kernel, grid, x, taps, bias, out, tokens, *sizes, TOKENS=16, BLOCK=256, PDL=pdl)
         limit = width - 1
     grid = triton.cdiv(channels, 512), min(rows, MAX_ROW_BLOCKS)
-    arguments = x, taps, out, tails, tails.stride(0), state_rows, rows, limit
+    arguments = x, taps, bias, out, tails, tails.stride(0), state_rows, rows, limit
     launch(_convolve_rows_kernel, grid, *arguments, *sizes, BLOCK=512, PDL=pdl)
     return out

@@ -52,13 +52,18 @@ def shape_of(inputs: DeltaInputs, matrices: Tensor) -> DeltaShape:
 
 
 @triton.jit
+def soft_positive(step: tl.tensor) -> tl.tensor:
+    """Softplus. The heads that remember longest have the smallest steps, whose digits log(1 + small) would lose."""
+    small = tl.exp(-tl.abs(step))
+    bend = tl.where(small < 0.03, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), tl.log(1 + small))
+    return tl.maximum(step, 0.0) + bend
+
+
+@triton.jit
 def open_controls(logit: tl.tensor, step: tl.tensor, rate: tl.tensor, step_bias: tl.tensor) -> tl.tuple:
     """The strength, and the logarithm of the decay."""
     strength, step = tl.sigmoid(logit.to(tl.float32)), step.to(tl.float32) + step_bias
-    small = tl.exp(-tl.abs(step))
-    # The heads that remember longest have the smallest steps, whose digits log(1 + small) would lose.
-    bend = tl.where(small < 0.03, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), tl.log(1 + small))
-    return strength, -rate * (tl.maximum(step, 0.0) + bend)
+    return strength, -rate * soft_positive(step)
 
 
 def delta_rule_reference(

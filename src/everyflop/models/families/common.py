@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from everyflop.core.gates import GELU, SILU
+from everyflop.core.activations import ACTIVATIONS
+from everyflop.core.gates import GELU, SILU, UNGATED
 from everyflop.models.fields import Fields
-from everyflop.models.layer_specs import AttentionSpec, ExpertSpec, LayerSpec, MlpSpec, RopeSpec
+from everyflop.models.layer_specs import AttentionSpec, ExpertSpec, LayerSpec, MlpNames, MlpSpec, RopeSpec
 from everyflop.models.rope_config import read_rope
 from everyflop.models.spec import ModelSpec
 
@@ -13,7 +14,8 @@ MAX_LAYERS = 1024
 MAX_HEAD_DIM = 512
 MAX_QUERY_HEADS_PER_KV_HEAD = 64
 MAX_EXPERTS = 1024
-MAX_ACTIVE_EXPERTS = 16
+MAX_ACTIVE_EXPERTS = 32
+MAX_CONV_WIDTH = 8
 FULL, SLIDING = "full_attention", "sliding_attention"
 _GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU}
 
@@ -74,6 +76,14 @@ def read_gate(config: Fields, name: str = "hidden_act") -> int:
 
 def read_mlp(config: Fields, biased: bool = False) -> MlpSpec:
     return MlpSpec(config.count("intermediate_size"), read_gate(config), biased)
+
+
+def read_activation(config: Fields, name: str) -> int:
+    return ACTIVATIONS[config.choice(name, tuple(ACTIVATIONS))]
+
+
+def read_ungated_mlp(config: Fields, width_name: str, activation_name: str, biased: bool, names: MlpNames) -> MlpSpec:
+    return MlpSpec(config.count(width_name), UNGATED, biased, read_activation(config, activation_name), names)
 
 
 def read_expert_counts(config: Fields, active_name: str = "num_experts_per_tok") -> tuple[int, int]:

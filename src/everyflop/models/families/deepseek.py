@@ -1,10 +1,10 @@
-"""DeepSeek V2 and V3."""
+"""DeepSeek V2 to V3.2."""
 
 from dataclasses import replace
 
 from everyflop.models.families.common import layer_count, read_mlp, read_model, read_qwen_experts
 from everyflop.models.fields import Fields
-from everyflop.models.layer_specs import ExpertSpec, LatentSpec, LayerSpec
+from everyflop.models.layer_specs import ExpertSpec, LatentSpec, LayerSpec, MixerSpec
 from everyflop.models.rope_config import read_rope, rope_fields, yarn_gain
 from everyflop.models.spec import ModelSpec
 
@@ -19,29 +19,54 @@ def deepseek_v2(config: Fields) -> ModelSpec:
     experts = replace(_experts(config.with_defaults(n_shared_experts=2)), renormalize=False)
     if config.choice("topk_method", ("greedy", "group_limited_greedy"), "greedy") != "greedy":
         experts = _in_groups(config, experts, best=1)
-    return _model(config, experts, dense_layers=0, interleaved=True)
+    return read_model(config, with_first_dense(config, read_latent(config, interleaved=True), experts, 0))
 
 
 def deepseek_v3(config: Fields) -> ModelSpec:
-    config = config.with_defaults(n_shared_experts=1, n_group=8, topk_group=4, routed_scaling_factor=2.5)
+    experts = sigmoid_experts(config.with_defaults(n_group=8, topk_group=4, routed_scaling_factor=2.5))
+    layers = with_first_dense(config, read_latent(config, config.flag("rope_interleave", True)), experts, 3)
+    return replace(read_model(config, layers), unused_tensors=prediction_layers(config))
+
+
+def deepseek_v32(config: Fields) -> ModelSpec:
+    """Its indexer picks the `index_topk` best keys for each query. Up to that length it picks all, and need not run."""
+    config.choice("rope_interleave", (True,), True)
+    spec, keys = deepseek_v3(config), config.count("index_topk", 2048)
+    indexers = (f"model.layers.{index}.self_attn.indexer." for index in range(len(spec.layers)))
+    spec = replace(spec, unused_tensors=(*spec.unused_tensors, *indexers))
+    if keys >= spec.max_context:
+        return spec
+    note = "Past that length DeepSeek V3.2's attention is sparse, which is not supported."
+    return replace(spec, max_context=keys, context_note=note)
+
+
+def sigmoid_experts(config: Fields) -> ExpertSpec:
+    """V3's way of routing, which other families have taken over."""
     config.choice("scoring_func", ("sigmoid",), "sigmoid")
     config.choice("topk_method", ("noaux_tc",), "noaux_tc")
-    experts = replace(_experts(config), scoring="sigmoid", renormalize=config.flag("norm_topk_prob", True))
-    spec = _model(config, _in_groups(config, experts, best=2), 3, config.flag("rope_interleave", True))
-    # The layers that predict further tokens are stored after the model's own.
+    experts = _experts(config.with_defaults(n_shared_experts=1))
+    experts = replace(experts, scoring="sigmoid", renormalize=config.flag("norm_topk_prob", True))
+    return _in_groups(config, experts, best=2)
+
+
+def prediction_layers(config: Fields) -> tuple[str, ...]:
+    """Those that predict further tokens, which are stored after the model's own."""
     extra = config.count("num_nextn_predict_layers", config.count("num_mtp_layers", 1, least=0), least=0, most=16)
-    return replace(spec, unused_tensors=tuple(f"model.layers.{len(spec.layers) + index}." for index in range(extra)))
+    return tuple(f"model.layers.{layer_count(config) + index}." for index in range(extra))
 
 
-def _model(config: Fields, experts: ExpertSpec, dense_layers: int, interleaved: bool) -> ModelSpec:
+def with_first_dense(config: Fields, mixer: MixerSpec, experts: ExpertSpec, usual_dense: int) -> list[LayerSpec]:
     config.choice("moe_layer_freq", (1,), 1)
     config.forbid("mlp_bias")
-    mixer, first = _latent(config, interleaved), config.count("first_k_dense_replace", dense_layers, least=0)
-    layers = [
-        LayerSpec(mixer, read_mlp(config)) if index < first else LayerSpec(mixer, experts=experts)
-        for index in range(layer_count(config))
+    first = config.count("first_k_dense_replace", usual_dense, least=0)
+    kinds = ["dense" if index < first else "sparse" for index in range(layer_count(config))]
+    if config.get("mlp_layer_types") is not None:
+        kinds = config.items("mlp_layer_types", len(kinds))
+    if not all(kind in ("dense", "sparse") for kind in kinds):
+        config.refuse("mlp_layer_types", "each must be dense or sparse")
+    return [
+        LayerSpec(mixer, read_mlp(config)) if kind == "dense" else LayerSpec(mixer, experts=experts) for kind in kinds
     ]
-    return read_model(config, layers)
 
 
 def _experts(config: Fields) -> ExpertSpec:
@@ -58,7 +83,7 @@ def _in_groups(config: Fields, experts: ExpertSpec, best: int) -> ExpertSpec:
     return replace(experts, groups=groups, kept_groups=kept, group_best=best)
 
 
-def _latent(config: Fields, interleaved: bool) -> LatentSpec:
+def read_latent(config: Fields, interleaved: bool) -> LatentSpec:
     heads = config.count("num_attention_heads")
     config.choice("num_key_value_heads", (heads,), heads)
     plain_dim = config.count("qk_nope_head_dim", 128, most=MAX_PART_DIM)

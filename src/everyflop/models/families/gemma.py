@@ -1,4 +1,4 @@
-"""The text models of Gemma 3 and Gemma 4. Their configs leave out whatever has transformers' default."""
+"""The text models of Gemma 2 to 4. Their configs leave out whatever has transformers' default."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,10 +13,12 @@ from everyflop.models.families.common import (
     read_gate,
     read_layer_types,
     read_model,
+    read_window,
+    with_windows,
 )
 from everyflop.models.fields import Fields
 from everyflop.models.layer_specs import AttentionSpec, ExpertSpec, LayerSpec, MlpSpec
-from everyflop.models.spec import ModelSpec
+from everyflop.models.spec import ModelSpec, NormNames
 
 _DEFAULTS: dict[str, Any] = {
     "hidden_size": 2304,
@@ -28,10 +30,27 @@ _DEFAULTS: dict[str, Any] = {
     "max_position_embeddings": 131_072,
     "tie_word_embeddings": True,
 }
+_NORMS = NormNames(feed="pre_feedforward_layernorm", after=("post_attention_layernorm", "post_feedforward_layernorm"))
 _GEMMA_4_ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
+
+
+def gemma2(config: Fields) -> ModelSpec:
+    # Here null means no cap, and only an absent field takes the default.
+    config = Fields({"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0} | config.values, config.prefix)
+    config = config.with_defaults(max_position_embeddings=8192, vocab_size=256_000, num_hidden_layers=26)
+    config = config.with_defaults(**_DEFAULTS)
+    config.forbid("use_bidirectional_attention")
+    attention = replace(
+        read_attention(config, config.flag("attention_bias")),
+        scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
+        score_cap=_cap(config, "attn_logit_softcapping"),
+    )
+    mixers = with_windows(config, attention, read_window(config, 4096), all_but_every(2, layer_count(config)))
+    spec = _model(config, [LayerSpec(mixer, _mlp(config)) for mixer in mixers])
+    return replace(spec, norm_offset=1.0, overflows_float16=True)
 
 
 def gemma3(config: Fields) -> ModelSpec:
@@ -78,6 +97,11 @@ def gemma4(config: Fields) -> ModelSpec:
     return replace(spec, layer_scalars=True, layer_input_size=input_size, unused_tensors=tuple(shared))
 
 
+def gemma4_unified(config: Fields) -> ModelSpec:
+    config = config.with_values(hidden_size_per_layer_input=0, enable_moe_block=False)
+    return gemma4(config.with_defaults(sliding_window=1024, max_position_embeddings=262_144))
+
+
 def gemma4_assistant(config: Fields) -> ModelSpec:
     """Its layers have only queries. Which of the target's caches each reads is for the caller to fill in."""
     config = config.with_defaults(**_DEFAULTS, vocab_size=262_144, num_hidden_layers=30, rope_parameters=_GEMMA_4_ROPES)
@@ -87,11 +111,14 @@ def gemma4_assistant(config: Fields) -> ModelSpec:
     return replace(spec, layer_scalars=True, logit_cap=None)
 
 
+def _cap(config: Fields, name: str) -> float | None:
+    return None if config.get(name) is None else config.number(name)
+
+
 def _model(config: Fields, layers: list[LayerSpec]) -> ModelSpec:
-    cap = config.number("final_logit_softcapping") if config.get("final_logit_softcapping") is not None else None
     # Gemma's max_position_embeddings already counts what scaling adds.
     spec = replace(read_model(config, layers), max_context=config.count("max_position_embeddings"))
-    return replace(spec, post_norms=True, scaled_embedding=True, logit_cap=cap)
+    return replace(spec, norm_names=_NORMS, scaled_embedding=True, logit_cap=_cap(config, "final_logit_softcapping"))
 
 
 def _mlp(config: Fields) -> MlpSpec:

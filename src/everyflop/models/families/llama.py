@@ -14,7 +14,8 @@ from everyflop.models.families.common import (
     with_windows,
 )
 from everyflop.models.fields import Fields
-from everyflop.models.layer_specs import ExpertSpec, LayerSpec
+from everyflop.models.layer_specs import JOINED_MLP, AttentionNames, ExpertSpec, LayerSpec, QueryGain
+from everyflop.models.rope_config import rope_fields
 from everyflop.models.spec import ModelSpec
 
 
@@ -29,6 +30,24 @@ def mistral(config: Fields) -> ModelSpec:
     return read_model(config, [LayerSpec(mixer, mlp) for mixer in mixers])
 
 
+def ministral3(config: Fields) -> ModelSpec:
+    """Its queries grow past the length that it was first trained on. Mistral's own config says so in another place."""
+    rope, own = rope_fields(config), config.nested("llama_4_scaling")
+    # Where there is an override of the scaling, the stored parameters still hold for the queries.
+    given = config.nested("rope_parameters").with_values(**rope.values).with_defaults(**own.values)
+    given = given.with_defaults(llama_4_scaling_beta=own.get("beta"))
+    gain = None
+    if given.get("llama_4_scaling_beta"):
+        gain = QueryGain(given.number("llama_4_scaling_beta"), given.count("original_max_position_embeddings"))
+    if not rope.values and config.get("rope_theta") is None:
+        config.refuse("rope_parameters", "it must give the rotary settings")
+    rope = rope.with_values(llama_4_scaling_beta=None, max_position_embeddings=None)
+    config = config.with_values(rope_parameters=rope.values, rope_scaling=None, llama_4_scaling=None)
+    attention = replace(read_attention(config.with_defaults(head_dim=128)), query_gain=gain)
+    mixers = with_windows(config, attention, read_window(config, None), [True] * layer_count(config))
+    return read_model(config, [LayerSpec(mixer, read_mlp(config)) for mixer in mixers], default_eps=1e-5)
+
+
 def mixtral(config: Fields) -> ModelSpec:
     config = config.with_defaults(rope_theta=1e6)
     count, active = read_expert_counts(config)
@@ -39,8 +58,11 @@ def mixtral(config: Fields) -> ModelSpec:
 
 
 def phi3(config: Fields) -> ModelSpec:
-    layer = LayerSpec(replace(read_attention(config), window=read_window(config, None)), read_mlp(config))
-    return replace(read_model(config, [layer] * layer_count(config), default_eps=1e-5), fused_checkpoint=True)
+    attention = replace(
+        read_attention(config), window=read_window(config, None), names=AttentionNames(joined="qkv_proj")
+    )
+    layer = LayerSpec(attention, replace(read_mlp(config), names=JOINED_MLP))
+    return read_model(config, [layer] * layer_count(config), default_eps=1e-5)
 
 
 def smollm3(config: Fields) -> ModelSpec:

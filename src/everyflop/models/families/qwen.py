@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from everyflop.models.families.common import (
+    MAX_CONV_WIDTH,
     all_but_every,
     layer_count,
     read_attention,
@@ -18,7 +19,6 @@ from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, L
 from everyflop.models.spec import ModelSpec
 
 MAX_DELTA_DIM = 256
-MAX_CONV_WIDTH = 8
 
 
 def qwen2(config: Fields) -> ModelSpec:
@@ -45,14 +45,24 @@ def qwen3_moe(config: Fields) -> ModelSpec:
     return read_model(config, layers)
 
 
+def qwen3_next(config: Fields) -> ModelSpec:
+    config.choice("decoder_sparse_step", (1,), 1)
+    experts = replace(_shared_experts(config), renormalize=config.flag("norm_topk_prob", True))
+    return _hybrid(config, None, experts, stored_by_head=True)
+
+
 def qwen3_5(config: Fields) -> ModelSpec:
     return _hybrid(config, read_mlp(config), None)
 
 
 def qwen3_5_moe(config: Fields) -> ModelSpec:
     config.choice("norm_topk_prob", (True,), True)
+    return _hybrid(config, None, _shared_experts(config))
+
+
+def _shared_experts(config: Fields) -> ExpertSpec:
     shared = config.count("shared_expert_intermediate_size")
-    return _hybrid(config, None, replace(read_qwen_experts(config), shared_width=shared, shared_gated=True))
+    return replace(read_qwen_experts(config), shared_width=shared, shared_gated=True)
 
 
 def _normed_attention(config: Fields) -> AttentionSpec:
@@ -69,13 +79,16 @@ def _dense(config: Fields, attention: AttentionSpec) -> ModelSpec:
     return read_model(config, [LayerSpec(mixer, mlp) for mixer in mixers])
 
 
-def _hybrid(config: Fields, mlp: MlpSpec | None, experts: ExpertSpec | None) -> ModelSpec:
+def _hybrid(config: Fields, mlp: MlpSpec | None, experts: ExpertSpec | None, stored_by_head: bool = False) -> ModelSpec:
     config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
     config.choice("hidden_act", ("silu", "swish"), "silu")
     config.choice("attn_output_gate", (True,), True)
     config.choice("output_gate_type", ("silu", "swish"), "silu")
     config.forbid("mlp_only_layers")
-    attention, delta = replace(_normed_attention(config), gated=True), _delta(config)
+    attention, delta = (
+        replace(_normed_attention(config), gated=True),
+        replace(_delta(config), stored_by_head=stored_by_head),
+    )
     usual = all_but_every(config.count("full_attention_interval", 4), layer_count(config))
     recurrent = read_layer_types(config, usual, "linear_attention")
     spec = read_model(config, [LayerSpec(delta if flag else attention, mlp, experts) for flag in recurrent])

@@ -108,7 +108,7 @@ def find_source(file: GgufFile, spec: ModelSpec, name: str) -> Source | None:
     if own not in file.tensors:
         # Most families have one norm between their blocks, under either name.
         own = "token_embd.weight" if own == "output.weight" else own
-        own = own if spec.post_norms else own.replace("post_attention_norm", "ffn_norm")
+        own = own if spec.norm_names.after else own.replace("post_attention_norm", "ffn_norm")
     span = None
     if own not in file.tensors and index is not None:
         own, span = _joined(own, spec.layers[index])

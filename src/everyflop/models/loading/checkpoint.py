@@ -12,7 +12,7 @@ from torch import Tensor
 from everyflop.core.errors import ModelError
 from everyflop.models.gguf.file import is_gguf, open_gguf
 from everyflop.models.loading.weight_files import WeightFiles, find_weight_files
-from everyflop.models.names import plain_name
+from everyflop.models.names import is_transposed, plain_name
 
 # Picks the part of a tensor that is wanted, before any of it is read.
 Select = Callable[[Tensor], Tensor]
@@ -39,7 +39,7 @@ class Checkpoint(ABC):
         return self.view(name).dtype
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, select: Select | None = None) -> Tensor:
-        value = self.view(name)
+        value = self.view(name).t() if is_transposed(name) else self.view(name)
         if value.shape != shape:
             raise ModelError(f"{name} has shape {list(value.shape)}, and config.json implies {list(shape)}.")
         if not value.is_floating_point() or value.element_size() < 2:

@@ -8,27 +8,35 @@ from torch import Tensor
 
 from everyflop.core.errors import ModelError
 from everyflop.kernels.attention.rope import HeadLayout
+from everyflop.kernels.elementwise.layer_norm import AnyNorm
 from everyflop.kernels.elementwise.norm import Norm
 from everyflop.layers.attention import Attention
-from everyflop.layers.layer import FeedForward, Layer, Mixer
+from everyflop.layers.layer import FeedForward, HalfLayer, Layer, Mixer, NoMixer
 from everyflop.layers.layer_inputs import InputGate, LayerInputs
 from everyflop.layers.linear import Linear
-from everyflop.layers.mlp import GatedMlp
 from everyflop.layers.weights import DenseWeight, GgufWeight
 from everyflop.models.decoder import Decoder
-from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, LatentSpec, MixerSpec, MlpSpec
+from everyflop.models.layer_specs import (
+    AttentionSpec,
+    DeltaSpec,
+    ExpertSpec,
+    LatentSpec,
+    MambaSpec,
+    MixerSpec,
+    NoMixerSpec,
+)
 from everyflop.models.linears import (
     LinearSpec,
     attention_linears,
     layer_input_linears,
     layer_input_projection,
-    mlp_linears,
 )
 from everyflop.models.loading.checkpoint import Checkpoint, DummyCheckpoint
 from everyflop.models.loading.delta import load_delta
 from everyflop.models.loading.latent import load_latent
+from everyflop.models.loading.mamba import load_mamba
 from everyflop.models.loading.modules import PLAIN_LAYERS, LayerOptions, ModuleLoader
-from everyflop.models.loading.moe import load_experts
+from everyflop.models.loading.moe import load_experts, load_mlp
 from everyflop.models.loading.quantized.reading import read_cache_scales
 from everyflop.models.quantized.formats import Quantization
 from everyflop.models.spec import ModelSpec
@@ -83,12 +91,27 @@ class Loader(ModuleLoader):
         layers = self.layers(range(len(self.spec.layers))) if with_layers else ()
         head, final_norm = (
             Linear(packed) if packed and spec.tied_head else self.head(embedding),
-            self.norm("model.norm"),
+            self.residual_norm("model.norm"),
         )
-        return Decoder(spec, embedding, layers, final_norm, head, self.embedding_scale(), self.layer_inputs(), packed)
+        return Decoder(
+            spec,
+            embedding,
+            layers,
+            final_norm,
+            head,
+            self.embedding_scale(),
+            self.layer_inputs(),
+            packed,
+            self.positions(),
+        )
 
     def embedding(self) -> Tensor:
         return self.tensor("model.embed_tokens.weight", self.spec.vocab_size, self.spec.hidden_size)
+
+    def positions(self) -> Tensor | None:
+        if not (rows := self.spec.position_rows):
+            return None
+        return self.tensor("model.embed_positions.weight", rows.stop, self.spec.hidden_size)[rows.start :]
 
     def embedding_scale(self) -> float:
         if self.spec.scaled_embedding:
@@ -124,39 +147,45 @@ class Loader(ModuleLoader):
         return self.named_layer(index, f"model.layers.{index}")
 
     def named_layer(self, index: int, name: str) -> Layer:
-        spec, layer = self.spec, self.spec.layers[index]
-        mixer = self.mixer(name, layer.mixer, self.norm(f"{name}.input_layernorm"))
-        norm = self.norm(f"{name}.{'pre_feedforward' if spec.post_norms else 'post_attention'}_layernorm")
-        feeds: list[FeedForward] = [self.mlp(name, layer.mlp, norm)] if layer.mlp else []
+        spec, layer, names = self.spec, self.spec.layers[index], self.spec.norm_names
+        mixer, before = self.mixer(name, layer.mixer), f"{name}.{names.feed}"
+        feeds: list[FeedForward] = [load_mlp(self, name, layer.mlp, self.residual_norm(before))] if layer.mlp else []
         if layer.experts:
-            norm = self.norm(f"{name}.pre_feedforward_layernorm_2") if layer.mlp else norm
-            feeds.append(self.experts(name, layer.experts, norm))
-        if not spec.post_norms:
+            feeds.append(self.experts(name, layer.experts, self.norm(f"{before}_2" if layer.mlp else before)))
+        if not feeds or isinstance(mixer, NoMixer):
+            return HalfLayer(mixer, tuple(feeds))
+        if not names.after:
             return Layer(mixer, tuple(feeds))
-        after = f"{name}.post_feedforward_layernorm"
+        after = f"{name}.{names.after[1]}"
         return Layer(
             mixer,
             tuple(feeds),
             feed_norms=(self.norm(f"{after}_1"), self.norm(f"{after}_2")) if len(feeds) > 1 else (),
-            post_norms=(self.norm(f"{name}.post_attention_layernorm"), self.norm(after)),
+            post_norms=(self.norm(f"{name}.{names.after[0]}"), self.norm(after)),
             input_gate=self.input_gate(name, index),
             scale=self.tensor(f"{name}.layer_scalar", 1).item() if spec.layer_scalars else 1.0,
         )
 
-    def mixer(self, layer_name: str, spec: MixerSpec, norm: Norm) -> Mixer:
-        if isinstance(spec, LatentSpec):
-            return load_latent(self, layer_name, spec, norm)
+    def mixer(self, layer_name: str, spec: MixerSpec) -> Mixer:
+        norm = f"{layer_name}.{self.spec.norm_names.mixer}"
+        match spec:
+            case NoMixerSpec():
+                return NoMixer()
+            case LatentSpec():
+                return load_latent(self, layer_name, spec, self.norm(norm))
+            case DeltaSpec():
+                return load_delta(self, layer_name, spec, self.norm(norm))
+            case MambaSpec():
+                return load_mamba(self, layer_name, spec, self.norm(norm))
+        return self.attention(layer_name, spec, self.residual_norm(norm))
 
-        if isinstance(spec, DeltaSpec):
-            return load_delta(self, layer_name, spec, norm)
-
-        return self.attention(layer_name, spec, norm)
-
-    def attention(self, layer_name: str, spec: AttentionSpec, norm: Norm) -> Attention:
-        name, owns_cache = f"{layer_name}.self_attn", spec.cache_source is None
-        qkv, output = attention_linears(spec, self.spec.hidden_size, layer_name, self.spec.fused_checkpoint)
+    def attention(self, layer_name: str, spec: AttentionSpec, norm: AnyNorm) -> Attention:
+        name, owns_cache = f"{layer_name}.{spec.names.block}", spec.cache_source is None
+        qkv, output = attention_linears(spec, self.spec.hidden_size, layer_name)
         head_norms = None
-        if spec.qk_norm:
+        if spec.weightless_norms:
+            head_norms = Norm(torch.ones(2, spec.head_dim, device=self.checkpoint.device), self.spec.norm_eps)
+        elif spec.qk_norm:
             weights = [self.norm(f"{name}.{part}_norm", spec.head_dim).weight for part in ("qk" if owns_cache else "q")]
             weights += [torch.ones_like(weights[0])] * (spec.value_norm and owns_cache)
             head_norms = Norm(torch.stack(weights), self.spec.norm_eps)
@@ -168,14 +197,13 @@ class Loader(ModuleLoader):
             rotations=self.rotations(spec.rope) if spec.rope else None,
             head_norms=head_norms,
             window=spec.window,
-            layout=HeadLayout(spec.gated, owns_cache * (1 if spec.keys_are_values else 2)),
+            layout=HeadLayout(spec.gated, owns_cache * (1 if spec.keys_are_values else 2), spec.interleaved),
             sinks=self.tensor(f"{name}.sinks", spec.heads).float() if spec.sinks else None,
             cache_scales=read_cache_scales(self.checkpoint, name),
+            score_cap=spec.score_cap,
+            chunked=spec.chunked,
+            query_gains=self.query_gains(spec.query_gain) if spec.query_gain else None,
         )
-
-    def mlp(self, layer_name: str, spec: MlpSpec, norm: Norm) -> GatedMlp:
-        linear_specs = mlp_linears(spec, self.spec.hidden_size, f"{layer_name}.mlp", self.spec.fused_checkpoint)
-        return GatedMlp(norm, *map(self.linear, linear_specs))
 
     def experts(self, layer_name: str, spec: ExpertSpec, norm: Norm) -> FeedForward:
         return load_experts(self, layer_name, spec, norm)

@@ -45,7 +45,9 @@ _ROTATED = re.compile(r"(?:model\.layers\.\d+\.self_attn|vision_tower\..*\.atten
 class MistralCheckpoint(SafetensorsCheckpoint):
     def __init__(self, folder: Path, device: torch.device, files: WeightFiles, spec: ModelSpec) -> None:
         attention = spec.layers[0].mixer
-        if spec.family not in ("mistral", "mixtral", "llama") or not isinstance(attention, AttentionSpec):
+        if spec.family not in ("mistral", "ministral", "ministral3", "mixtral", "llama") or not isinstance(
+            attention, AttentionSpec
+        ):
             raise ModelError(f"{files.paths[0].name} is in Mistral's layout, which no {spec.family} model has.")
         self._heads, self._head_dim = {"q": attention.heads, "k": attention.kv_heads}, attention.head_dim
         super().__init__(folder, device, files)

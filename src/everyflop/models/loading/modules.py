@@ -2,26 +2,28 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from everyflop.core.config import EngineConfig
 from everyflop.core.errors import ModelError
+from everyflop.kernels.elementwise.layer_norm import AnyNorm, LayerNorm
 from everyflop.kernels.elementwise.norm import Norm
 from everyflop.kernels.gemm.lora import AdapterBank
 from everyflop.kernels.runtime.launch import kernel_chip
 from everyflop.layers.linear import Linear
 from everyflop.layers.weights import DenseWeight, StackedWeight, Weight
-from everyflop.models.layer_specs import RopeSpec
+from everyflop.models.layer_specs import QueryGain, RopeSpec
 from everyflop.models.linears import LinearSpec
 from everyflop.models.loading.checkpoint import Checkpoint, DummyCheckpoint
-from everyflop.models.loading.quantized.matrix import Matrix, fused_weight, join_rows
+from everyflop.models.loading.quantized.matrix import Matrix, fused_weight, join_rows, sort_pieces
 from everyflop.models.loading.quantized.reading import is_quantized, read_matrix
 from everyflop.models.loading.quantized.requantizing import StoredForm, round_to_form
 from everyflop.models.loading.quantized.rounding import round_to_nearest
 from everyflop.models.quantized.formats import Format, Quantization
-from everyflop.models.rotary import rotation_table
+from everyflop.models.rotary import gain_table, rotation_table
 from everyflop.models.spec import ModelSpec
 
 # The tensor cores take no narrower GEMM.
@@ -74,6 +76,7 @@ class ModuleLoader:
         chip = kernel_chip(torch.empty(0, device=checkpoint.device))
         self._multiplies_fp8 = chip is None or chip.has_fp8
         self._rotations: dict[RopeSpec, Tensor] = {}
+        self._gains: dict[QueryGain, Tensor] = {}
         # The modules that were stored oddly or will run slowly, by cause.
         self.remarks: dict[str, list[str]] = {}
         # Of the modules that first came quantised.
@@ -83,6 +86,11 @@ class ModuleLoader:
         if rope not in self._rotations:
             self._rotations[rope] = rotation_table(rope, self._max_length, self.checkpoint.device)
         return self._rotations[rope]
+
+    def query_gains(self, gain: QueryGain) -> Tensor:
+        if gain not in self._gains:
+            self._gains[gain] = gain_table(gain, self._max_length, self.checkpoint.device)
+        return self._gains[gain]
 
     def linear(self, linear_spec: LinearSpec, weight: Weight | None = None) -> Linear:
         """One that adapters may change. Its `weight` is read, unless it is given."""
@@ -94,6 +102,8 @@ class ModuleLoader:
 
     def fused(self, linear_spec: LinearSpec) -> Weight:
         parts = [self.matrix(*part, linear_spec.columns) for part in linear_spec.parts]
+        for index, sizes in enumerate(linear_spec.pieces):
+            parts[index] = parts[index].map_rows(partial(sort_pieces, sizes=sizes))
         return fused_weight(parts, linear_spec.gated, self.options.repeatable)
 
     def bank(self, linear_spec: LinearSpec) -> AdapterBank | None:
@@ -156,6 +166,12 @@ class ModuleLoader:
         weight, offset = self.tensor(f"{name}.weight", width or self.spec.hidden_size), self.spec.norm_offset
         # In 16 bits the sum would round away most of what is stored.
         return Norm(weight.float() + offset if offset else weight, self.spec.norm_eps)
+
+    def residual_norm(self, name: str) -> AnyNorm:
+        norm = self.norm(name)
+        if not self.spec.centred_norms:
+            return norm
+        return LayerNorm(norm.weight, self.tensor(f"{name}.bias", self.spec.hidden_size), norm.eps)
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.checkpoint.tensor(name, shape, dtype or self.dtype)

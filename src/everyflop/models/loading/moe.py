@@ -1,22 +1,32 @@
-"""Builds a layer's block of experts from a checkpoint, in any weight format."""
+"""Builds a layer's MLP or block of experts from a checkpoint, in any weight format."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from everyflop.core.errors import ModelError
+from everyflop.kernels.elementwise.layer_norm import AnyNorm
 from everyflop.kernels.elementwise.norm import Norm
 from everyflop.kernels.moe.expert_weights import RUN, ExpertWeights, pack_codes
 from everyflop.kernels.moe.gating import Gating
 from everyflop.kernels.moe.routing import Routing, Rule
 from everyflop.layers.linear import Linear
-from everyflop.layers.mlp import GatedMlp
+from everyflop.layers.mlp import GatedMlp, UngatedMlp
 from everyflop.layers.moe import ExpertLinear, Experts
-from everyflop.models.layer_specs import ExpertSpec
-from everyflop.models.linears import LinearSpec, routed_linears, router_linears, shared_expert_linears
+from everyflop.layers.moe_variants import InputWeighedExperts, UngatedExperts
+from everyflop.models.layer_specs import ExpertSpec, MlpSpec
+from everyflop.models.linears import (
+    LinearSpec,
+    expert_latent_linears,
+    mlp_linears,
+    routed_linears,
+    router_linears,
+    shared_expert,
+)
 from everyflop.models.loading.checkpoint import DummyCheckpoint
 from everyflop.models.loading.modules import ModuleLoader
 from everyflop.models.loading.quantized.blocks import pack_experts
@@ -28,6 +38,11 @@ from everyflop.models.loading.stacked_checkpoint import StackedCheckpoint, has_s
 BATCH_WEIGHTS = 1 << 26
 # Rounding is slow, so a quantised dummy layer repeats this many experts. Each copy has memory of its own.
 DISTINCT_DUMMIES = 8
+
+
+def load_mlp(loader: ModuleLoader, layer_name: str, spec: MlpSpec, norm: AnyNorm) -> GatedMlp | UngatedMlp:
+    up, down = map(loader.linear, mlp_linears(spec, loader.spec.hidden_size, layer_name))
+    return GatedMlp(norm, up, down) if spec.gate else UngatedMlp(norm, up, down, spec.activation)
 
 
 def load_experts(loader: ModuleLoader, layer_name: str, spec: ExpertSpec, norm: Norm) -> Experts:
@@ -45,14 +60,18 @@ def load_experts(loader: ModuleLoader, layer_name: str, spec: ExpertSpec, norm: 
         correction = loader.checkpoint.tensor(name, (spec.count,), torch.float32)
     sigmoid = spec.scoring == "sigmoid"
     rule = Rule(spec.active, sigmoid, spec.renormalize, spec.scale, spec.groups, spec.kept_groups, spec.group_best)
-    shared = [loader.linear(linear_spec) for linear_spec in shared_expert_linears(spec, hidden, layer_name)]
-    return Experts(
+    shared = load_mlp(loader, layer_name, shared_expert(spec), norm) if spec.shared_width else None
+    build: Callable[..., Experts] = InputWeighedExperts if spec.weighs_inputs else Experts
+    if not spec.gate:
+        latent = tuple(map(loader.linear, expert_latent_linears(spec, hidden, layer_name)))
+        build = partial(UngatedExperts, activation=spec.activation, latent=latent)
+    return build(
         norm,
         replace(_unrounded(loader, router), name=usual_name),
         Routing(rule, held, correction, expert_scale),
         *_routed(loader, layer_name, spec, held),
         router_norm=router_norm,
-        shared=GatedMlp(norm, *shared) if shared else None,
+        shared=shared,
         shared_gate=_unrounded(loader, shared_gate[0]) if shared_gate else None,
         repeatable=loader.options.repeatable,
         name=layer_name,
@@ -83,7 +102,7 @@ def _routed(loader: ModuleLoader, layer_name: str, spec: ExpertSpec, held: range
             break
     gate_ups, downs = zip(*members, strict=True)
     try:
-        gating = Gating(spec.gate, spec.limit, spec.steepness)
+        gating = Gating(spec.gate, spec.limit, spec.steepness) if spec.gate else None
         return _expert_linear(loader, gate_ups, gating), _expert_linear(loader, downs, None)
     except ModelError as error:
         if source := sources.get(str(error).split()[0]):

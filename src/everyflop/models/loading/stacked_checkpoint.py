@@ -23,15 +23,18 @@ class StackedCheckpoint(Checkpoint):
     def __init__(self, inner: Checkpoint, parent: str, spec: ExpertSpec) -> None:
         self.device = inner.device
         self._inner, self._parent, self._spec = inner, parent, spec
+        self._first = "gate_up" if spec.gate else "up"
         # What each name that was handed out is a part of.
         self.sources: dict[str, str] = {}
-        # Qwen3-VL's are published with each matrix and its scales transposed.
+        # Llama 4's and Qwen3-VL's are published with each matrix and its scales transposed.
         shapes = [
             inner.view(name).shape for stack in ("gate_up", "down") if (name := f"{parent}.{stack}_proj") in inner
         ]
         width = spec.whole_width or spec.width
         self._transposed = (
-            spec.naming == "qwen" and len(shapes) == 2 and shapes[0][2:] + shapes[1][1:2] == (2 * width, width)
+            spec.naming in ("qwen", "llama4")
+            and len(shapes) == 2
+            and shapes[0][2:] + shapes[1][1:2] == (2 * width, width)
         )
 
     def __contains__(self, name: str) -> bool:
@@ -48,7 +51,7 @@ class StackedCheckpoint(Checkpoint):
         part, interleaved = stack[int(member[1])], spec.naming == "gpt_oss"
         if (self._transposed or (interleaved and member[3] == ".weight")) and part.ndim == 2:
             part = part.T
-        if member[2] not in _HALVES or part.ndim == 0 or len(part) == 1:
+        if member[2] not in _HALVES or not spec.gate or part.ndim == 0 or len(part) == 1:
             return part
         # A scale that covers a block of rows must not straddle gate and up.
         width = spec.whole_width or spec.width
@@ -65,6 +68,6 @@ class StackedCheckpoint(Checkpoint):
     def _source(self, name: str) -> str:
         if not (member := _MEMBER.fullmatch(name)):
             return name
-        stack, suffix = f"{self._parent}.{'gate_up' if member[2] in _HALVES else 'down'}_proj", member[3]
+        stack, suffix = f"{self._parent}.{self._first if member[2] in _HALVES else 'down'}_proj", member[3]
         spelled_out = stack + suffix.replace(".", "_")
         return spelled_out if spelled_out in self._inner else stack + suffix.removeprefix(".weight").replace(".", "_")

@@ -14,7 +14,7 @@ from everyflop.kernels.attention.kv_cache import KVCache
 from everyflop.kernels.attention.paged import AttentionPlan
 from everyflop.kernels.attention.problem import AttentionProblem, reach
 from everyflop.kernels.attention.tiles import Sequences
-from everyflop.kernels.elementwise.norm import rms_norm
+from everyflop.kernels.elementwise.layer_norm import normalize
 from everyflop.layers.attention import Attention
 from everyflop.layers.batch import Batch
 from everyflop.layers.linear import Linear
@@ -40,15 +40,16 @@ def read_decoder(config: Fields) -> ModelSpec:
     if not all(name in known for name in config.get("architectures", [])):
         config.refuse("architectures", f"supported: {', '.join(known)}")
     spec = spec_from_config(config.with_values(architectures=[family], is_causal=None))
-    if spec.rope_switch or not all(_is_plain(layer.mixer) for layer in spec.layers):
-        raise ModelError(f"A {spec.family} model cannot pool: that needs plain attention in every layer.")
+    if spec.rope_switch or spec.position_rows or not all(_is_plain(layer.mixer) for layer in spec.layers):
+        raise ModelError(f"A {spec.family} model cannot pool: that needs plain rotary attention in every layer.")
     return replace(spec, unused_tensors=spec.unused_tensors + _HEADS)
 
 
 def _is_plain(mixer: MixerSpec) -> bool:
     if not isinstance(mixer, AttentionSpec):
         return False
-    return mixer.cache_source is None and mixer.head_dim <= MAX_HEAD_DIM and not (mixer.sinks or mixer.gated)
+    is_odd = mixer.sinks or mixer.gated or mixer.score_cap or mixer.chunked
+    return mixer.cache_source is None and mixer.head_dim <= MAX_HEAD_DIM and not is_odd
 
 
 class DecoderCheckpoint(SafetensorsCheckpoint):
@@ -107,7 +108,7 @@ class PackedDecoder:
         batch = Batch(tokens, packed.positions, kv_slots, AttentionPlan(_NO_SEQUENCES, nothing, nothing, nothing))
         residual, count = decoder.embedding.new_empty(len(tokens), decoder.spec.hidden_size), len(decoder.layers)
         decoder.forward([batch] * count, [_Boundaries(packed.starts, self._causal)] * count, residual)
-        return rms_norm(residual, decoder.final_norm)
+        return normalize(residual, decoder.final_norm)
 
     def work(self, lengths: np.ndarray) -> Work:
         return self._cost.step(np.zeros_like(lengths), lengths, 0)

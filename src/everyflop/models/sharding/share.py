@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from everyflop.core.errors import ModelError
 from everyflop.core.ranks import Place
-from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, LatentSpec, LayerSpec, MixerSpec
-from everyflop.models.linears import LinearSpec, mlp_linears, routed_linears, shared_expert_linears
+from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, ExpertSpec, LatentSpec, LayerSpec, MambaSpec
+from everyflop.models.linears import LinearSpec, delta_linears, mlp_linears, routed_linears, shared_expert_linears
 from everyflop.models.quantization import weight_bytes
 from everyflop.models.quantized.formats import Quantization
 from everyflop.models.sharding.cuts import Cut, even_share, head_cut, vocabulary_cut, width_cut
@@ -37,7 +37,9 @@ def share_of(spec: ModelSpec, place: Place, expert_parallel: bool = False) -> Sh
     _check_heads(spec, place.tensor_size)
     layers = _stage_layers(spec, place)
     elsewhere = [f"model.layers.{index}." for index in range(len(spec.layers)) if index not in layers]
-    elsewhere += ["model.embed_tokens."] * (not place.is_first_stage) + ["lm_head."] * (not place.is_last_stage)
+    elsewhere += ["model.embed_tokens.", "model.embed_positions."] * (not place.is_first_stage) + ["lm_head."] * (
+        not place.is_last_stage
+    )
     spec = replace(spec, unused_tensors=(*spec.unused_tensors, *elsewhere))
     if place.tensor_size == 1:
         return Share(place, spec, layers, {})
@@ -66,18 +68,11 @@ def share_weight_bytes(share: Share, quantization: Quantization | None, element_
     return tables * table_bytes + weight_bytes(replace(spec, vocab_size=0), quantization, element_bytes)
 
 
-def _head_counts(mixer: MixerSpec) -> tuple[int, int]:
-    """The heads that ranks divide, and the fewer ones that those share."""
-    if isinstance(mixer, DeltaSpec):
-        return mixer.value_heads, mixer.key_heads
-    return mixer.heads, mixer.kv_heads if isinstance(mixer, AttentionSpec) else 1
-
-
 def _check_heads(spec: ModelSpec, size: int) -> None:
     def divides(size: int, heads: int, shared: int) -> bool:
         return heads % size == 0 and (shared % size == 0 or size % shared == 0)
 
-    counts = sorted({_head_counts(layer.mixer) for layer in spec.layers})
+    counts = sorted({pair for layer in spec.layers if (pair := layer.mixer.head_counts)})
     for heads, shared in counts:
         if not divides(size, heads, shared):
             sizes = [str(each) for each in range(1, heads + 1) if all(divides(each, *pair) for pair in counts)]
@@ -116,15 +111,15 @@ class _Divider:
     def layer(self, layer: LayerSpec, name: str) -> LayerSpec:
         spec, mixer, mlp = self._spec, layer.mixer, layer.mlp
         if isinstance(mixer, AttentionSpec):
-            mixer = self._attention(mixer, f"{name}.self_attn")
+            mixer = self._attention(mixer, f"{name}.{mixer.names.block}")
         elif isinstance(mixer, LatentSpec):
             mixer = self._latent(mixer, f"{name}.self_attn")
-        else:
+        elif isinstance(mixer, DeltaSpec):
             mixer = self._delta(mixer, f"{name}.linear_attn")
+        elif isinstance(mixer, MambaSpec):
+            mixer = self._mamba(mixer, f"{name}.mixer")
         if mlp:
-            mlp = replace(
-                mlp, width=self._mlp(*mlp_linears(mlp, spec.hidden_size, f"{name}.mlp", spec.fused_checkpoint))
-            )
+            mlp = replace(mlp, width=self._mlp(*mlp_linears(mlp, spec.hidden_size, name)))
         return LayerSpec(mixer, mlp, layer.experts and self._experts(layer.experts, name))
 
     def _heads(self, count: int) -> Cut:
@@ -136,8 +131,10 @@ class _Divider:
     def _attention(self, spec: AttentionSpec, name: str) -> AttentionSpec:
         heads, kv_heads = self._heads(spec.heads), self._heads(spec.kv_heads)
         queries, keys = heads.times(spec.head_dim * (2 if spec.gated else 1)), kv_heads.times(spec.head_dim)
-        self._note(name, q_proj=queries, k_proj=keys, v_proj=keys, qkv_proj=queries.then(keys).then(keys))
-        self._note(name, sinks=heads, o_proj=heads.times(spec.head_dim).across())
+        self._note(name, q_proj=queries, k_proj=keys, v_proj=keys, sinks=heads)
+        self._note(name, **{spec.names.output: heads.times(spec.head_dim).across()})
+        if spec.names.joined:
+            self._note(name, **{spec.names.joined: queries.then(keys).then(keys)})
         return replace(spec, heads=heads.size, kv_heads=kv_heads.size)
 
     def _latent(self, spec: LatentSpec, name: str) -> LatentSpec:
@@ -155,13 +152,26 @@ class _Divider:
         channels = keys.then(keys).then(values)
         self._note(name, in_proj_qkv=channels, conv1d=channels, in_proj_z=values, out_proj=values.across())
         self._note(name, in_proj_a=heads, in_proj_b=heads, A_log=heads, dt_bias=heads)
+        if spec.stored_by_head and self._size > spec.key_heads:
+            raise ModelError(f"{name} is stored by key head, and {self._size} ranks cannot share {spec.key_heads}.")
+        inputs = delta_linears(spec, 0, name.rpartition(".")[0])[0]
+        for (module, _), sizes in zip(inputs.parts, inputs.pieces, strict=False):
+            self.cuts[module] = key_heads.times(sum(sizes))
         return replace(spec, key_heads=key_heads.size, value_heads=heads.size)
+
+    def _mamba(self, spec: MambaSpec, name: str) -> MambaSpec:
+        heads, groups = self._heads(spec.heads), self._heads(spec.groups)
+        values, shared = heads.times(spec.head_dim), groups.times(spec.state_dim)
+        channels = values.then(shared).then(shared)
+        self._note(name, in_proj=values.then(channels).then(heads), conv1d=channels, norm=values)
+        self._note(name, A_log=heads, dt_bias=heads, D=heads, out_proj=values.across())
+        return replace(spec, heads=heads.size, groups=groups.size)
 
     def _mlp(self, gate_up: LinearSpec, down: LinearSpec) -> int:
         if down.columns < self._size:
             raise ModelError(f"{down.name} is {down.columns} wide, too narrow for {self._size} ranks.")
         cut = width_cut(down.columns, self._rank, self._size)
-        self.cuts |= {module: cut if len(gate_up.parts) == 2 else cut.then(cut) for module, _ in gate_up.parts}
+        self.cuts |= {module: cut if rows == down.columns else cut.then(cut) for module, rows in gate_up.parts}
         self.cuts[down.name] = cut.across()
         return cut.size
 

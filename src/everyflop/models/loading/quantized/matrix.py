@@ -102,6 +102,11 @@ def scale_values(scale: Tensor) -> Tensor:
     return torch.exp2(scale.float() - EXPONENT_BIAS) if scale.dtype == torch.uint8 else scale.float()
 
 
+def sort_pieces(rows: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Rows that repeat pieces of these `sizes`, with all the first pieces together, then all the second."""
+    return torch.cat([piece.flatten(0, 1) for piece in rows.unflatten(0, (-1, sum(sizes))).split(list(sizes), 1)])
+
+
 def join_rows(parts: Iterable[Tensor], interleave: int) -> Tensor:
     """Stack the parts. With `interleave`, the rows of the first half alternate with those of the second."""
     joined = torch.cat(list(parts))

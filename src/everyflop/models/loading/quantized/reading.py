@@ -143,7 +143,7 @@ class _Module:
 
         Those of an expert that calibration never reached are infinite.
         """
-        for suffix in (".input_scale", ".input_global_scale", ".input_zero_point"):
+        for suffix in (".input_scale", ".activation_scale", ".input_global_scale", ".input_zero_point"):
             if suffix in self:
                 self.checkpoint.view(self.name + suffix)
         if self.format.symmetric:
