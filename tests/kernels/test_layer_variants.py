@@ -1,14 +1,16 @@
-"""The small kernels that Gemma and Qwen3.5 add to a layer."""
+"""The small kernels that some families add to a layer."""
 
 import pytest
 import torch
 
+from everyflop.core.activations import RELU_SQUARED
 from everyflop.core.gates import GELU
 from everyflop.kernels.attention.kv_cache import KVCache
 from everyflop.kernels.attention.rope import HeadLayout, rope_append
 from everyflop.kernels.elementwise.activation import activate, gate_heads
 from everyflop.kernels.elementwise.embedding import embed
 from everyflop.kernels.elementwise.norm import Norm, add_norm
+from everyflop.kernels.elementwise.pointwise import pointwise
 from tests.kernels.devices import DEVICE, HALF, TOLERANCE, assert_rows_close, randn
 
 pytestmark = pytest.mark.kernel
@@ -42,6 +44,25 @@ def test_heads_are_found_in_each_layout_and_stored_in_strided_pages(layout):
         expected = found.double() * gates.double().sigmoid()
         gate_heads(found, qkv)
         assert_rows_close(found, expected, TOLERANCE[HALF])
+
+
+@pytest.mark.parametrize("rotated", [32, 16])
+def test_neighbours_turn_as_complex_numbers_and_only_queries_gain(rotated):
+    cache, slots = KVCache(*torch.zeros(2, 3, 2, 16, 32, dtype=HALF, device=DEVICE)), ints([47, 0, 20])
+    qkv, weights, angles, gains = randn(3, 8, 32, dtype=HALF), randn(2, 32), randn(48, rotated // 2), randn(48) + 3
+    table, layout = torch.cat([angles.cos(), angles.sin()], 1), HeadLayout(interleaved=True)
+    queries = rope_append(qkv.flatten(1), cache, slots, table, slots, Norm(weights, 1e-6), layout, gains)
+
+    expected = torch.cat([normed(qkv[:, :4], weights[0]), normed(qkv[:, 4:6], weights[1]), qkv[:, 6:]], 1)
+    torch.view_as_complex(expected[:, :6, :rotated].unflatten(2, (-1, 2))).mul_((1j * angles[slots, None]).exp())
+    expected[:, :4] *= gains[slots, None, None]
+    found = torch.cat([queries, *(stored[slots // 16, :, slots % 16] for stored in cache[:2])], 1)
+    assert_rows_close(found.flatten(0, 1), expected.flatten(0, 1), TOLERANCE[HALF])
+
+
+def test_squared_relu():
+    x = randn(3, 700, scale=3)
+    assert_rows_close(pointwise(x.clone(), RELU_SQUARED), x.double().clamp(min=0) ** 2, TOLERANCE[torch.float32])
 
 
 def test_gelu_is_the_tanh_form():

@@ -54,10 +54,11 @@ class Case:
         sequences = Sequences(np.arange(len(counts), dtype=np.int32), counts, contexts - counts)
         return plan_attention(sequences, self.table, self.queries, self.cache)
 
-    def run(self, attend, window=None):
-        return attend(self.queries, self.cache, self.plan(), self.queries.shape[2] ** -0.5, window, sinks=self.sinks)
+    def run(self, attend, window=None, **options):
+        scale = self.queries.shape[2] ** -0.5
+        return attend(self.queries, self.cache, self.plan(), scale, window, sinks=self.sinks, **options)
 
-    def expected(self, window=None):
+    def expected(self, window=None, cap=None, chunked=False):
         results, (_, heads, dim) = [], self.queries.shape
         for row, queries in enumerate(self.queries.double().split([count for _, count in self.shapes])):
             positions = torch.arange(self.shapes[row][0], device=DEVICE)
@@ -68,6 +69,9 @@ class Case:
             keys, values = (part.repeat_interleave(heads // part.shape[1], 1) for part in (keys, values))
             distance = positions[len(positions) - len(queries) :, None] - positions
             scores = torch.einsum("qhd,khd->hqk", queries, keys) * dim**-0.5
+            scores = cap * (scores / cap).tanh() if cap else scores
+            if chunked:
+                scores.masked_fill_((positions + distance) // window != positions // window, -torch.inf)
             scores.masked_fill_((distance < 0) | (distance >= (window or 1 << 30)), -torch.inf)
             weights = scores.softmax(-1)
             if self.sinks is not None:
@@ -96,6 +100,16 @@ MIXED = [(1, 1), (15, 1), (17, 1), (33, 1), (0, 0), (70, 5), (150, 90), (40, 40)
 def test_mixed_batch_matches_float64_with_nan_in_every_unused_slot(attend, settings, window):
     case = Case(MIXED, **settings)
     assert_rows_close(case.run(attend, window), case.expected(window), TOLERANCE[case.queries.dtype])
+
+
+@pytest.mark.parametrize("attend", ATTENTION)
+@pytest.mark.parametrize(
+    ("settings", "window", "options"),
+    [({"kv_dtype": FP8, "scales": (0.5, 3.0)}, None, {"cap": 1.5}), ({"dim": 128}, 450, {"chunked": True})],
+)
+def test_capped_scores_and_chunks_match_float64(attend, settings, window, options):
+    case = Case([(1, 1), (450, 1), (451, 1), (899, 1), (902, 5), (500, 90)], **settings)
+    assert_rows_close(case.run(attend, window, **options), case.expected(window, **options), TOLERANCE[HALF])
 
 
 @pytest.mark.kernel

@@ -26,7 +26,7 @@ SEPARABLE_KERNELS = frozenset(f"elementwise/{name}" for name in ("norm", "layer_
 _NEEDS = {
     **{word: word for word in ("fp8", "int8", "int4", "nvfp4", "mxfp4", "mxfp8", "weight-only")},
     **dict.fromkeys(("expert_routing", "expert_gemm", "expert_gemv"), "experts"),
-    **dict.fromkeys(("convolve", "delta_rule"), "recurrent"),
+    **dict.fromkeys(("convolve", "delta_rule", "scan", "gate_and_norm"), "recurrent"),
     **dict.fromkeys(("latent_attention", "latent_append", "head_gemm", "head_adapters"), "latent"),
     **dict.fromkeys(("layer_norm", "activated_linear", "encoder_attention"), "encoder"),
     "add_adapters": "adapters",

@@ -13,8 +13,9 @@ from everyflop.models.loading.gguf.tokenizer import gguf_tokenizer
 from everyflop.models.loading.tekken import NAMED_TOKENS, TEKKEN_FILE, correct_splitting, read_tekken
 from everyflop.support.files import read_json, read_text
 
+_GPT2_FILES = ("vocab.json", "merges.txt")
 TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", TEKKEN_FILE),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", TEKKEN_FILE, *_GPT2_FILES),
     *("chat_template.jinja", "chat_template.json", "processor_config.json", "additional_chat_templates/*.jinja"),
 )
 # These end the model's turn, though not every checkpoint lists them among its end tokens.
@@ -50,7 +51,7 @@ class TokenizerFiles:
 def has_tokenizer(folder: Path) -> bool:
     if is_gguf(folder):
         return open_gguf(folder).metadata.get("tokenizer.ggml.tokens") is not None
-    return (folder / "tokenizer.json").is_file() or (folder / TEKKEN_FILE).is_file()
+    return (folder / "tokenizer.json").is_file() or (folder / TEKKEN_FILE).is_file() or _has_only_gpt2_files(folder)
 
 
 def read_tokenizer(folder: Path, mode: str = "auto") -> TokenizerFiles:
@@ -65,7 +66,11 @@ def read_tokenizer(folder: Path, mode: str = "auto") -> TokenizerFiles:
         return TokenizerFiles(
             tekken.backend(), NAMED_TOKENS, (own or templates) if mode == "mistral" else (templates or own)
         )
-    named, backend = _named_tokens(config), _read_tokenizer_json(folder)
+    named = _named_tokens(config)
+    if _model_type(folder) == "gpt2":
+        # Its tokenizer's class names these, and its files do not.
+        named = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>") | named
+    backend = _read_gpt2_files(folder, config, named) if _has_only_gpt2_files(folder) else _read_tokenizer_json(folder)
     if mode in ("auto", "mistral"):
         correct_splitting(backend, tekken)
     _add_configured_tokens(backend, config, named.values())
@@ -87,6 +92,29 @@ def _read_tokenizer_json(folder: Path) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(path.read_bytes().decode("utf-8-sig"))
     except Exception as error:  # tokenizers raises the bare Exception.
         raise ModelError(f"{path} is not a tokenizer that can be read: {error}") from error
+
+
+def _model_type(folder: Path) -> object:
+    return _read_object(folder / "config.json").get("model_type")
+
+
+def _has_only_gpt2_files(folder: Path) -> bool:
+    """Other families have files of these names too, and split their text in ways that those do not tell."""
+    present = [(folder / name).is_file() for name in ("tokenizer.json", *_GPT2_FILES)]
+    return present == [False, True, True] and _model_type(folder) in ("gpt2", "opt")
+
+
+def _read_gpt2_files(folder: Path, config: dict[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*(str(folder / name) for name in _GPT2_FILES)))
+    except Exception as error:
+        raise ModelError(f"The vocab.json and merges.txt in {folder} cannot be read: {error}") from error
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    if config.get("add_bos_token") and (first := backend.token_to_id(named.get("bos_token", ""))) is not None:
+        special = [{"id": "bos", "ids": [first], "tokens": [named["bos_token"]]}]
+        backend.post_processor = tokenizers.processors.TemplateProcessing("bos $A", "bos $A bos $B", special)
+    return backend
 
 
 def _read_object(path: Path) -> dict[str, Any]:
