@@ -25,7 +25,7 @@ GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 
 QWEN_2_EXPERTS = {"num_experts": 8, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48}
 MODELS = [
     *((family, {}) for family in (*FAMILIES, "granite", "olmo2", "gemma")),
-    ("gemma2", {"sliding_window": 20}),
+    ("nemotron_h", {"moe_latent_size": 32}),
     ("gemma4_text", GEMMA_4_SMALL),
     ("gemma4_text", GEMMA_4_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     ("qwen2_moe", QWEN_2_EXPERTS),
@@ -52,7 +52,8 @@ def save(folder, config):
 def matrices(model):
     """Biases of experts have two axes too."""
     left_out = ("bias", "conv1d.weight")
-    return {name: p.numel() for name, p in model.named_parameters() if p.ndim > 1 and not name.endswith(left_out)}
+    used = ((name, p) for name, p in model.named_parameters() if ".indexer." not in name)
+    return {name: p.numel() for name, p in used if p.ndim > 1 and not name.endswith(left_out)}
 
 
 @pytest.mark.parametrize(("family", "changes"), MODELS)
@@ -62,7 +63,7 @@ def test_parameters_are_those_of_transformers(tmp_path, family, changes):
     with torch.device("meta"):
         sizes = matrices(transformers.AutoModelForCausalLM.from_config(config))
     routed = sum(size for name, size in sizes.items() if ".experts." in name)
-    looked_up = sum(size for name, size in sizes.items() if "embed_tokens" in name)
+    looked_up = sum(size for name, size in sizes.items() if any(table in name for table in ("embed", "wte", "wpe")))
     values = config.to_dict()
     active = values.get("num_experts_per_tok") or values.get("top_k_experts") or 0
     count = values.get("n_routed_experts") or values.get("num_local_experts") or values.get("num_experts") or 1

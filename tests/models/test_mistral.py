@@ -61,10 +61,13 @@ def consolidated(weights):
     [
         ("mistral", {"sliding_window": 20}, {"sliding_window": 20, "vision_encoder": {"hidden_size": 8}}),
         ("mixtral", {"intermediate_size": 128}, {"moe": {"num_experts": 4, "num_experts_per_tok": 2}}),
+        ("ministral3", {}, {"llama_4_scaling": {"original_max_position_embeddings": 8, "beta": 0.9}}),
     ],
 )
 def test_consolidated_checkpoint_answers_as_its_conversion_does_in_transformers(tmp_path, family, settings, params):
     rope = {"rope_type": "default", "rope_theta": 1000.0}
+    if family == "ministral3":
+        rope |= {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.9}
     both = save_tiny_model(tmp_path / "both", family, rope_parameters=rope, rms_norm_eps=1e-5, **settings)
     weights, prompt = consolidated(load_file(both / "model.safetensors")), random_ids(40)
     expected = [greedy(load_oracle(both), prompt, 8)]

@@ -41,6 +41,13 @@ MODELS = {
     "deepseek_v3": ("deepseek_v3", {}, WITH_EXPERTS),
     "qwen3_5": ("qwen3_5_text", {}, DENSE),
     "qwen3_5_moe": ("qwen3_5_moe_text", {}, WITH_EXPERTS),
+    "gpt2": ("gpt2", {}, [sizes(2, 2)]),
+    "opt": ("opt", {"tie_word_embeddings": True}, [sizes(2, 2)]),
+    "glm4": ("glm4", {}, [sizes(4)]),
+    "llama4": ("llama4_text", {}, [sizes(2), sizes(2, experts=True)]),
+    "nemotron_h": ("nemotron_h", {}, [sizes(2, 2)]),
+    "nemotron latent": ("nemotron_h", {"moe_latent_size": 32}, [sizes(2), sizes(2, experts=True)]),
+    "qwen3_next": ("qwen3_next", {}, [sizes(2)]),
 }
 
 

@@ -146,7 +146,10 @@ def vocabulary_matrices(spec: ModelSpec) -> list[LinearSpec]:
     """The head, and each embedding that is not the head too."""
     widths = {"lm_head": spec.hidden_size, "model.embed_tokens": 0 if spec.tied_head else spec.hidden_size}
     widths["model.embed_tokens_per_layer"] = layer_input_projection(spec).rows
-    return [LinearSpec(((module, spec.vocab_size),), width) for module, width in widths.items() if width]
+    tables = [LinearSpec(((module, spec.vocab_size),), width) for module, width in widths.items() if width]
+    if rows := spec.position_rows:
+        tables.append(LinearSpec((("model.embed_positions", rows.stop),), spec.hidden_size))
+    return tables
 
 
 def mixer_linears(spec: MixerSpec, hidden: int, layer: str) -> tuple[LinearSpec, ...]:

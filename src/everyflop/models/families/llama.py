@@ -32,15 +32,13 @@ def mistral(config: Fields) -> ModelSpec:
 
 def ministral3(config: Fields) -> ModelSpec:
     """Its queries grow past the length that it was first trained on. Mistral's own config says so in another place."""
-    rope, own = rope_fields(config), config.nested("llama_4_scaling")
-    # Where there is an override of the scaling, the stored parameters still hold for the queries.
-    given = config.nested("rope_parameters").with_values(**rope.values).with_defaults(**own.values)
-    given = given.with_defaults(llama_4_scaling_beta=own.get("beta"))
+    rope = rope_fields(config)
+    given, rate = (
+        (config.nested("llama_4_scaling"), "beta") if config.get("llama_4_scaling") else (rope, "llama_4_scaling_beta")
+    )
     gain = None
-    if given.get("llama_4_scaling_beta"):
-        gain = QueryGain(given.number("llama_4_scaling_beta"), given.count("original_max_position_embeddings"))
-    if not rope.values and config.get("rope_theta") is None:
-        config.refuse("rope_parameters", "it must give the rotary settings")
+    if given.get(rate) != 0:
+        gain = QueryGain(given.number(rate), given.count("original_max_position_embeddings"))
     rope = rope.with_values(llama_4_scaling_beta=None, max_position_embeddings=None)
     config = config.with_values(rope_parameters=rope.values, rope_scaling=None, llama_4_scaling=None)
     attention = replace(read_attention(config.with_defaults(head_dim=128)), query_gain=gain)
