@@ -6,11 +6,13 @@ import tokenizers
 
 from everyflop.frontend.formats import CALL_BEGIN, CALL_END, DEEPSEEK_V3, GEMMA4, HARMONY, SEPARATOR
 from everyflop.frontend.tokenizer import Tokenizer
+from everyflop.models.loading.deepseek_chat import DEEPSEEK_V32_TEMPLATE
 from everyflop.models.loading.tokenizer_files import TokenizerFiles
 from tests.tiny import save_tiny_tokenizer
 
 CALLS_BEGIN, CALLS_END = DEEPSEEK_V3.opening, DEEPSEEK_V3.closing
 Q = '<|"|>'
+D = "\uff5cDSML\uff5c"
 
 _HARMONY = """
 {{- '<|start|>system<|message|>Reasoning: ' + (reasoning_effort or 'medium') + '<|end|>' }}
@@ -56,6 +58,8 @@ _DEEPSEEK = """
     {%- else %}{{ message.role + ': ' + message.content + '\\n' }}{% endif %}
 {%- endfor %}
 {{- 'assistant: ' + ('<think>' if thinking else '</think>') }}"""
+_GLM = _QWEN.replace("<function=f><parameter=p></parameter></function>", "f<arg_key>p</arg_key>GAP<arg_value>")
+_GLM_TOKENS = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 _DEEPSEEK_TOKENS = list(DEEPSEEK_V3.markers)
 
 # Keyed by the name of the tool parser.
@@ -68,6 +72,9 @@ FAMILIES = {
         _DEEPSEEK_TOKENS,
     ),
     "deepseek_v31": (_DEEPSEEK.replace("LAYOUT", CALL_BEGIN), _DEEPSEEK_TOKENS),
+    "deepseek_v32": (DEEPSEEK_V32_TEMPLATE, []),
+    "glm45": (_GLM.replace("GAP", "\n"), _GLM_TOKENS),
+    "glm47": (_GLM.replace("GAP", ""), _GLM_TOKENS),
 }
 
 
@@ -96,9 +103,26 @@ def _gemma_value(value):
 
 
 def _xml_call(name, arguments):
-    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    texts = {key: _bare(value) for key, value in arguments.items()}
     parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def _bare(value):
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _glm_call(gap, name, arguments):
+    pairs = (f"<arg_key>{key}</arg_key>{gap}<arg_value>{_bare(one)}</arg_value>" for key, one in arguments.items())
+    return gap.join([f"<tool_call>{name}", *pairs, "</tool_call>"])
+
+
+def _dsml_call(name, arguments):
+    tags = (
+        f'<{D}parameter name="{key}" string="{json.dumps(isinstance(one, str))}">{_bare(one)}</{D}parameter>'
+        for key, one in arguments.items()
+    )
+    return f'<{D}invoke name="{name}">\n' + "\n".join(tags) + f"\n</{D}invoke>\n"
 
 
 def written_answer(family, reasoning, text, calls):
@@ -112,6 +136,12 @@ def written_answer(family, reasoning, text, calls):
         return f"<|channel>thought\n{reasoning}<channel|>{text}{written}"
     if family == "qwen3_xml":
         return f"{reasoning}</think>\n\n" + "\n".join([text, *(_xml_call(*call) for call in calls)])
+    if family in ("glm45", "glm47"):
+        gap = "\n" * (family == "glm45")
+        return f"{reasoning}</think>" + gap.join([text, *(_glm_call(gap, *call) for call in calls)])
+    if family == "deepseek_v32":
+        written = f"\n\n<{D}function_calls>\n{''.join(_dsml_call(*call) for call in calls)}</{D}function_calls>"
+        return f"{reasoning}</think>{text}{written if calls else ''}"
     form = "function{2}{0}\n```json\n{1}\n```" if family == "deepseek_v3" else "{0}{2}{1}"
     written = [CALL_BEGIN + form.format(name, json.dumps(given), SEPARATOR) + CALL_END for name, given in calls]
     listed = CALLS_BEGIN + ("\n" if family == "deepseek_v3" else "").join(written) + CALLS_END

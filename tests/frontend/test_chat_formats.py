@@ -1,4 +1,4 @@
-"""Harmony, Qwen's XML, Gemma 4 and DeepSeek: what is read from an answer, and what is written into a prompt."""
+"""Harmony, Qwen's XML, Gemma 4, GLM and DeepSeek: what is read from an answer, and what is written into a prompt."""
 
 import json
 import random
@@ -31,7 +31,9 @@ PROPERTIES = {
 }
 SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": {"O": {"type": "object"}}}
 TOOLS = Tools([function_definition("f", None, SCHEMA), function_definition("g-1.x", None, None)])
-CLOSERS = f"</parameter></function></tool_call> <tool_call|> <|end|><|start|> <|call|> ``` {formats.CALL_END}"
+CLOSERS = (
+    f"</arg_value> </parameter></function></tool_call> <tool_call|> <|end|><|start|> <|call|> ``` {formats.CALL_END}"
+)
 TRICKY = {"s": f' é "}}\\\n</parameter>\n{CLOSERS}\n', "n": -7, "b": False, "o": {"a": [CLOSERS, {}, 1.5, None]}}
 USER = [{"role": "user", "content": "Hi"}]
 

@@ -24,6 +24,10 @@ PUBLISHED = [LLAMA, NEMO, GEMMA4, PHI, QWEN35, "gemma3", "gptoss", "qwen2_5", "q
 OWN = {
     "tiny": CHAT_TEMPLATE,
     "deepseek": FAMILIES["deepseek_v31"][0],
+    "deepseek_v32": FAMILIES["deepseek_v32"][0],
+    "glm4": """{{ '\u53ef\u7528\u5de5\u5177' + tools | tojson if tools }}{% for m in messages %}
+        {%- if m.role in ('system', 'user', 'assistant', 'observation') %}<|{{ m.role }}|>{{ m.metadata }}
+{{ m.content }}{% endif %}{% endfor %}<|assistant|>""",
     "tools_at_user": """{% for m in messages %}{{ tools | tojson if tools and m.role == 'user' }}
         [{{ m.role }}: {{ m.content }}]{% endfor %}""",
     "needs_reasoning": """{% for m in messages %}

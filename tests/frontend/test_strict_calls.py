@@ -70,7 +70,9 @@ def test_text_and_other_tools_stay_free_and_a_strict_tool_is_held(model):
     assert model.write(model.text("No {call}\n[needed].")) == [("text", "No {call}\n[needed].")]
     assert model.write(model.call("held", days=2)) == [("call", "held"), ("arguments", '{"days": 2}')]
     assert model.write(model.call("free", b="c d")) == [("call", "free"), ("arguments", '{"b": "c d"}')]
-    assert model.write(model.call("held", days=3)) is None and model.write(model.call("other")) is None
+    assert model.write(model.call("held", days=3)) is None
+    # Where only a tool's name marks a call, any other name begins a text.
+    assert model.write(model.call("other")) == ([("text", "other\n{}")] if model.format is formats.GLM4 else None)
     assert model.write(model.call("free", b="c d"), strict_level="parameter") is None
 
 

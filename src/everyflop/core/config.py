@@ -44,7 +44,7 @@ _CHOICES = {
     "dtype": tuple(DTYPE_NAMES),
     "load_format": ("auto", "mistral", "gguf", "dummy", *_SAFETENSORS_FORMATS),
     "config_format": ("auto", "hf", "mistral"),
-    "tokenizer_mode": ("auto", "hf", "slow", "mistral"),
+    "tokenizer_mode": ("auto", "hf", "slow", "mistral", "deepseek_v32"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
     "scheduling_policy": ("fcfs", "priority"),
     "device": ("auto", "cuda", "cpu"),

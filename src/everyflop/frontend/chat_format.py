@@ -65,8 +65,9 @@ class ChatFormat:
             None if name == _FROM_THE_CHECKPOINT else name for name in (tool_parser, reasoning_parser)
         )
         # A name can stand for several versions of a format, and the template tells which.
-        if tool_parser not in (None, self.tool_format.name):
-            self.tool_format = _choose("--tool-call-parser", tool_parser, formats.TOOL_FORMATS)
+        if tool_parser is not None:
+            named = _choose("--tool-call-parser", tool_parser, formats.TOOL_FORMATS)
+            self.tool_format = self.tool_format if named.name == self.tool_format.name else named
         if reasoning_parser is not None:
             self.reasoning_format = _choose("--reasoning-parser", reasoning_parser, formats.REASONING_FORMATS)
         elif self.tool_format is formats.XLAM:

@@ -1,14 +1,19 @@
 """How each family of models writes tool calls and reasoning, and which of those ways a model uses."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Notation = Literal["json", "python", "xml", "gemma", "deepseek", "harmony"]
+Notation = Literal["json", "python", "xml", "gemma", "deepseek", "harmony", "named"]
 
 
 @dataclass(frozen=True)
 class XmlTags:
-    """`function` and `parameter` come before a name, and `name_end` after it. `line` follows each tag."""
+    """`function` and `parameter` come before a name, and `name_end` after it. `line` follows each tag.
+
+    Where `key_ends` are given, one of them ends a parameter's name: the first before text, and the last before JSON.
+    `gap` stands between tags, but not around values.
+    """
 
     function: str
     parameter: str
@@ -16,6 +21,15 @@ class XmlTags:
     name_end: str
     line: str
     function_end: str = "</function>"
+    key_ends: tuple[str, ...] = ()
+    gap: str = ""
+
+    def key_end(self, is_text: bool) -> str:
+        return (self.key_ends or (self.name_end,))[0 if is_text else -1] + self.line
+
+    @property
+    def between(self) -> str:
+        return self.line or self.gap
 
 
 QWEN_TAGS = XmlTags("<function=", "<parameter=", "</parameter>", ">", "\n")
@@ -54,9 +68,12 @@ class ToolFormat:
         return tuple(filter(None, (self.opening, self.tags.function if self.notation == "xml" else "")))
 
     @property
-    def bracket(self) -> str:
-        """What a call without a marker begins with."""
-        return "[" if self.listed else "{"
+    def in_brackets(self) -> bool:
+        return self.listed and self.notation in ("json", "python")
+
+    def bare_starts(self, names: Iterable[str]) -> tuple[str, ...]:
+        """What a call without a marker begins with, if it is to one of these tools."""
+        return tuple(f"{name}\n" for name in names) if self.notation == "named" else ("[" if self.listed else "{",)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -91,6 +108,7 @@ PHI4 = ToolFormat(
 )
 FUNCTOOLS = replace(PHI4, opening="functools", closing="", other_openings=(PHI4.opening,), other_closing=PHI4.closing)
 XLAM = ToolFormat("xlam", "json", "", HERMES.closing, (MISTRAL.opening, HERMES.opening), listed=True, separator=", ")
+NEMOTRON = ToolFormat("nemotron_json", "json", "<TOOLCALL>", "</TOOLCALL>", listed=True, separator=", ")
 # One object after a marker. Before version 3.1, it is a message of its own.
 _FUNCTION_CALL, _FUNCTION_MESSAGE = "<|function_call|>", "<|message_sep|>\n\nfunction call<|role_sep|>\n"
 GIGACHAT31 = ToolFormat(
@@ -107,6 +125,33 @@ QWEN_XML = replace(HERMES, name="qwen3_xml", notation="xml")
 # <function name="f"><param name="city">Oslo</param></function>
 MINICPM5 = ToolFormat(
     "minicpm5", "xml", other_markers=("<function", "</function>", "<param", "</param>"), tags=MINICPM_TAGS
+)
+
+# <tool_call>f<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>, in GLM-4.5 and 4.6 with line breaks
+KEY_END, VALUE = "</arg_key>", "<arg_value>"
+_GLM_TAGS = XmlTags(HERMES.opening, "<arg_key>", "</arg_value>", "", "", HERMES.closing, (KEY_END + VALUE,))
+_GLM_MARKERS = (_GLM_TAGS.parameter, KEY_END, VALUE, _GLM_TAGS.parameter_end)
+GLM47 = ToolFormat("glm45", "xml", "", "", (HERMES.opening,), _GLM_MARKERS, HERMES.closing, tags=_GLM_TAGS)
+GLM45 = replace(GLM47, separator="\n", tags=replace(_GLM_TAGS, key_ends=(f"{KEY_END}\n{VALUE}",), gap="\n"))
+# f\n{"city": "Oslo"} as a message of its own
+GLM4 = ToolFormat("glm4", "named", other_openings=("<|assistant|>",), separator="<|assistant|>")
+# With D for this token: <Dinvoke name="f">\n<Dparameter name="city" string="true">Oslo</Dparameter>\n</Dinvoke>
+DSML = "\uff5cDSML\uff5c"
+IS_STRING = '" string="'
+DEEPSEEK_V32 = ToolFormat(
+    "deepseek_v32",
+    "xml",
+    f"<{DSML}function_calls>",
+    f"</{DSML}function_calls>",
+    other_markers=(DSML,),
+    listed=True,
+    separator="\n",
+    padding="\n",
+    tags=XmlTags(
+        *(f'<{DSML}invoke name="', f'<{DSML}parameter name="', f"</{DSML}parameter>", '">', "", f"</{DSML}invoke>"),
+        key_ends=(f'{IS_STRING}true">', f'{IS_STRING}false">'),
+        gap="\n",
+    ),
 )
 
 # <|tool_call>call:f{city:<|"|>Oslo<|"|>,days:2}<tool_call|>
@@ -143,13 +188,15 @@ HARMONY_ANALYSIS = ReasoningFormat(CHANNEL, END, "analysis")
 TOOL_FORMATS = {
     **{one.name: one for one in (HERMES, LLAMA3, MISTRAL, FUNCTOOLS, XLAM, GIGACHAT31, PYTHONIC, QWEN_XML, MINICPM5)},
     **{one.name: one for one in (GEMMA4, FUNCTION_GEMMA, DEEPSEEK_V3, DEEPSEEK_V31, HARMONY)},
+    **{one.name: one for one in (DEEPSEEK_V32, GLM4, GLM45, NEMOTRON)},
+    "glm47": GLM47,
     "qwen3_json": HERMES,
     "qwen3_coder": QWEN_XML,
     "llama4_json": LLAMA3,
     "llama4_pythonic": PYTHONIC,
 }
 REASONING_FORMATS = {
-    **dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "holo2"), THINK_TAGS),
+    **dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "holo2", "glm45", "glm47", "nemotron_v3"), THINK_TAGS),
     "mistral": THINK_BRACKETS,
     "gemma4": GEMMA_THOUGHT,
     "openai_gptoss": HARMONY_ANALYSIS,
@@ -161,6 +208,11 @@ _TOOL_SIGNS = (
     (HARMONY, (CHANNEL, MESSAGE)),
     (GEMMA4, (GEMMA4.opening, GEMMA4.quote)),
     (FUNCTION_GEMMA, (FUNCTION_GEMMA.opening,)),
+    (DEEPSEEK_V32, (DSML, "function_calls")),
+    (GLM47, (KEY_END + VALUE,)),
+    (GLM45, (KEY_END, VALUE)),
+    (GLM4, ("\u53ef\u7528\u5de5\u5177", "<|assistant|>", "metadata")),
+    (NEMOTRON, (NEMOTRON.opening,)),
     (DEEPSEEK_V3, (CALL_BEGIN, "```json")),
     (DEEPSEEK_V31, (CALL_BEGIN,)),
     (MISTRAL, (MISTRAL.opening,)),

@@ -70,7 +70,7 @@ def _free_answer(
         return free_text_rule(lark, after)
     tags = " | ".join(lark.fixed(one) for one in tool_format.openings if lark.is_token(one))
     calls = f"{tags and f'({tags})?'} {_calls(lark, tool_format, any_call(), tools.parallel)}"
-    starts = any_of([tool_format.bracket, *tool_format.openings, *thought_markers])
+    starts = any_of([*tool_format.bare_starts(tools.schemas), *tool_format.openings, *thought_markers])
     text = lark.terminal(rf"{text_without()} & ~/\s*{starts}(?s:.*)/")
     return f"{_thought(lark, reasoning, reasoning_open) if reasoning else ''} ({text} | {calls})"
 
@@ -94,13 +94,15 @@ def _call(lark: Lark, tool_format: ToolFormat, name: str, schema: Schema | None,
     """One call, without the format's opening and closing. If `opened`, its first XML tag has been begun."""
     schema, tags = schema and without_dangling_references(schema), tool_format.tags
     if tool_format.notation == "xml":
-        opening = lark.fixed(("" if opened else tags.function) + name + tags.name_end + tags.line)
+        opening = lark.fixed(("" if opened else tags.function) + name + tags.name_end + tags.between)
         return f"{opening} {xml_arguments(lark, schema, tags)} {lark.fixed(tags.function_end)}"
     if tool_format.notation == "gemma":
         return f'"call:{name}" {gemma_arguments(lark, schema, tool_format.quote)}'
     if tool_format.notation == "python":
         return f'"{name}(" {python_arguments(lark, schema)} ")"'
     arguments = lark.json(schema or {"type": "object"})
+    if tool_format.notation == "named":
+        return rf'"{name}\n" {arguments}'
     if tool_format.notation == "harmony":
         channel, constrain, message = map(lark.fixed, (formats.CHANNEL, formats.CONSTRAIN, formats.MESSAGE))
         # The recipient may stand on either side of the channel.
@@ -130,10 +132,13 @@ def _calls(lark: Lark, tool_format: ToolFormat, call: str, many: bool, opened: b
     if tool_format.opening:
         before = lark.fixed(("" if opened else tool_format.opening) + tool_format.padding)
         after = lark.fixed(tool_format.padding + tool_format.closing)
-    separator = literal(tool_format.separator)
+    separator = lark.fixed(tool_format.separator)
     if _names_come_first(lark, tool_format) or not tool_format.listed:
         separator, many = "" if tool_format.listed else separator, many and not opened
         call, before, after = lark.rule(f"{before} {call} {after}"), "", ""
-    elif tool_format.notation != "deepseek":
+    elif tool_format.padding:
+        # The lexer is greedy, so it would take the separator for the start of the closing.
+        after = f"{literal(tool_format.padding)} {lark.fixed(tool_format.closing)}"
+    elif tool_format.in_brackets:
         before, after = f'{before} " "? "["', f'"]" {after}'
     return lark.rule(f"{before} {call} {f'({separator} {call})*' if many else ''} {after}")

@@ -35,29 +35,35 @@ def _has_bare_keys(schema: Schema) -> bool:
 def xml_arguments(lark: Lark, root: Schema | None, tags: XmlTags) -> str:
     """All that lies between the function's opening tag, with its line break, and its closing tag."""
     if root is None:
-        value = lark.followed_by(text_without(tags.parameter_end), tags.parameter_end + tags.line)
-        return f"({lark.fixed(tags.parameter)} {value})*"
+        value = lark.followed_by(text_without(tags.parameter_end), tags.parameter_end + tags.between)
+        keys = " | ".join(lark.followed_by(f"/{_BARE_KEY.pattern}/", end) for end in tags.key_ends)
+        return f"({lark.fixed(tags.parameter)} {keys and f'({keys})'} {value})*"
     if not (_has_bare_keys(root) and _can_be_taken_apart(lark, root)):
-        return f"{lark.json(root)} {literal(tags.line)}"
+        return f"{lark.json(root)} {literal(tags.between)}"
     parameters = []
     for name, schema in schemas.properties(root).items():
-        opening = lark.fixed(tags.parameter + name + tags.name_end + tags.line)
-        parameter = lark.rule(f"{opening} {_xml_value(lark, schema, root, tags)}")
+        parameter = lark.rule(_xml_parameter(lark, name, schema, root, tags))
         parameters.append(parameter if name in root.get("required", ()) else f"{parameter}?")
     return " ".join(parameters)
 
 
-def _xml_value(lark: Lark, schema: Schema, root: Schema, tags: XmlTags) -> str:
-    end = tags.line + tags.parameter_end + tags.line
+def _xml_parameter(lark: Lark, name: str, schema: Schema, root: Schema, tags: XmlTags) -> str:
+    before_text, before_json = (lark.fixed(tags.parameter + name + tags.key_end(is_text)) for is_text in (True, False))
+    end = tags.line + tags.parameter_end + tags.between
     if not schemas.is_bare_text(schema, root):
-        return f"{lark.json(schemas.standing_alone(schema, root))} {lark.fixed(end)}"
+        return f"{before_json} {lark.json(schemas.standing_alone(schema, root))} {lark.fixed(end)}"
+    ways: list[str] = []
     texts: list[str] = []
     for one in schemas.variants(schema, root):
         if count := schemas.length_range(one):
             texts.append(lark.terminal(text_without(tags.parameter_end, count=count)))
+        elif (choices := schemas.string_choices(one)) or before_text == before_json:
+            texts += map(json.dumps, choices or ["null"])
         else:
-            texts += map(json.dumps, schemas.string_choices(one) or ["null"])
-    return lark.followed_by(" | ".join(texts), end)
+            ways.append(f"{before_json} {lark.fixed('null' + end)}")
+    if texts:
+        ways.append(f"{before_text} {lark.followed_by(' | '.join(texts), end)}")
+    return " | ".join(ways)
 
 
 def _members(lark: Lark, members: list[tuple[str, bool]], separator: str) -> str:

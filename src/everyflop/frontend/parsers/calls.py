@@ -61,7 +61,7 @@ class CallParser(CallScanner):
         if not self._held:
             return True
         start = self.at
-        marker = yield from self.accept(*self.markers or (self.format.bracket, *self.format.openings))
+        marker = yield from self.accept(*self.markers or (*self.format.bare_starts(self.tools), *self.format.openings))
         is_mention = marker == self.format.opening and self.format.padding and (yield from self.sees(*MENTION_ENDS))
         self.seek(start)
         return bool(marker) and not is_mention

@@ -1,4 +1,4 @@
-"""Calls that are a tool's name and then its arguments: Mistral's, Gemma's, DeepSeek's and Python's."""
+"""Calls that are a tool's name and then its arguments: Mistral's, Gemma's, GLM-4's, DeepSeek's and Python's."""
 
 import re
 
@@ -12,7 +12,7 @@ _KEYWORD = re.compile(r"[\w-]*")
 def read_named_call(scanner: CallScanner, marked: bool) -> Step[bool]:
     """`name{...}`, with Gemma's `call:` before it or Mistral's markers within it."""
     labelled = yield from scanner.accept("call:", ":" * marked)
-    if not (labelled or marked) or not (name := (yield from scanner.name())):
+    if not (labelled or marked or scanner.format.notation == "named") or not (name := (yield from scanner.name())):
         return False
     if (yield from scanner.accept(CALL_ID)):
         yield from scanner.name()

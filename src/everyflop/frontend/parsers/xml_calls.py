@@ -2,6 +2,7 @@
 
 import re
 
+from everyflop.frontend.formats import IS_STRING, KEY_END, VALUE
 from everyflop.frontend.parsers.call_scanner import CallScanner
 from everyflop.frontend.parsers.scanner import Step, Write
 from everyflop.frontend.parsers.values import quoted, typed
@@ -12,9 +13,12 @@ _CDATA, _CDATA_END = "<![CDATA[", "]]>"
 
 def read_xml_call(scanner: CallScanner, marked: bool) -> Step[bool]:
     tags = scanner.format.tags
-    if not (yield from scanner.accept(tags.function)):
+    if not ((yield from scanner.accept(tags.function)) or (marked and tags.function in scanner.format.openings)):
         return False
-    name = yield from _tag_name(scanner, (">", "\n") if marked else (">",))
+    if tags.name_end:
+        name = yield from _tag_name(scanner, (">", "\n") if marked else (">",))
+    else:
+        name = yield from _bare_name(scanner)
     # Models sometimes leave the outer tag out. Then only a tool's own name tells a call from text about one.
     if not name or not (marked or scanner.known(name)):
         return False
@@ -26,6 +30,23 @@ def read_xml_call(scanner: CallScanner, marked: bool) -> Step[bool]:
     else:
         yield from _Parameters(scanner).read()
     return True
+
+
+def _bare_name(scanner: CallScanner) -> Step[str]:
+    """Empty unless arguments or the call's end follow it."""
+    name, tags = (yield from scanner.name()), scanner.format.tags
+    yield from scanner.space()
+    return name if (yield from scanner.sees(tags.parameter, tags.function_end, "{" * bool(scanner.known(name)))) else ""
+
+
+def _key(scanner: CallScanner) -> Step[tuple[str, bool]]:
+    """A parameter's name, and whether its tag says that the value is a string."""
+    if VALUE in scanner.format.markers:
+        key = yield from _tag_name(scanner, (KEY_END,))
+        yield from scanner.after_space(VALUE)
+        return key, False
+    key, _, said = (yield from _tag_name(scanner)).partition(IS_STRING)
+    return key, said == "true"
 
 
 def _tag_name(scanner: CallScanner, ends: tuple[str, ...] = (">", "\n")) -> Step[str]:
@@ -51,9 +72,9 @@ class _Parameters:
         markers = (tags.parameter, *self._ends, tags.function, *scanner.format.openings)
         while (tag := (yield from scanner.stream_until(markers, len))) == tags.parameter:
             scanner.take(len(tag))
-            key = yield from _tag_name(scanner)
+            key, said_text = yield from _key(scanner)
             self._unseen.discard(key)
-            yield from self._value(key)
+            yield from self._value(key, said_text)
         shape = self._shape.given(self._texts) if self._waiting else self._shape
         for key in self._waiting:
             self._write_key(key)
@@ -67,7 +88,7 @@ class _Parameters:
         self._scanner.write(f"{self._separator}{quoted(key)}: ")
         self._separator = ", "
 
-    def _value(self, key: str) -> Step[None]:
+    def _value(self, key: str, said_text: bool) -> Step[None]:
         scanner, shape, parts = self._scanner, self._shape.member(key), list[str]()
         on_lines = bool(self._tags.line and (yield from scanner.sees("\n")))
         if on_lines and not (yield from scanner.sees("\n" + self._tags.parameter_end + "\n" + self._tags.parameter)):
@@ -75,11 +96,11 @@ class _Parameters:
         waits = self._shape.depends_on_others(key)
         if not waits:
             self._write_key(key)
-        is_text = not waits and shape.types - {"null"} == {"string"}
+        is_text = not waits and (shape.types - {"null"} == {"string"} or (said_text and "string" in shape.types))
         # Where text without quotes could not be held to the schema, the grammar has it written as JSON.
-        if is_text and (yield from scanner.peek()) == '"' and not self._shape.is_bare_text(key):
+        if is_text and not said_text and (yield from scanner.peek()) == '"' and not self._shape.is_bare_text(key):
             is_text = False
-        if is_text and not (yield from self._is_null(shape.types, on_lines)):
+        if is_text and (said_text or not (yield from self._is_null(shape.types, on_lines))):
 
             def write(text: str) -> None:
                 parts.append(text)
@@ -104,7 +125,7 @@ class _Parameters:
     def _read_text(self, write: Write, on_lines: bool) -> Step[bool]:
         """Returns whether the value came to its end."""
         scanner, tags = self._scanner, self._tags
-        if not tags.line and (yield from scanner.accept(_CDATA)):
+        if not (tags.line or tags.key_ends) and (yield from scanner.accept(_CDATA)):
             yield from scanner.stream_until((_CDATA_END + tags.parameter_end,), write)
             return bool((yield from scanner.accept(_CDATA_END + tags.parameter_end)))
         ends = (tags.parameter_end, *self._ends)
@@ -125,7 +146,7 @@ class _Parameters:
         ends_line = "\n" in (yield from scanner.space()) or not on_lines
         end = scanner.at
         if (yield from scanner.accept(self._tags.parameter)):
-            ended = (starts_line or ends_line) and (tagged or (yield from _tag_name(scanner)) in self._unseen)
+            ended = (starts_line or ends_line) and (tagged or (yield from _key(scanner))[0] in self._unseen)
         elif (tag := (yield from scanner.accept(*self._ends))) or tagged:
             outer = tag and (
                 tag != self._tags.function_end

@@ -46,7 +46,7 @@ def written_calls(functions: list[dict[str, Any]], tool_format: ToolFormat) -> s
     if not tool_format.listed:
         return tool_format.separator.join(opening + body + closing for body in bodies)
     listed = tool_format.separator.join(bodies)
-    return opening + (listed if tool_format.notation == "deepseek" else f"[{listed}]") + closing
+    return opening + (f"[{listed}]" if tool_format.in_brackets else listed) + closing
 
 
 def example_call(tool_format: ToolFormat) -> str:
@@ -59,6 +59,8 @@ def example_call(tool_format: ToolFormat) -> str:
 def _body(name: str, arguments: Any, tool_format: ToolFormat) -> str:
     if tool_format.notation == "json":
         return f'{{"name": {as_json(name)}, "{tool_format.arguments_key}": {as_json(arguments)}}}'
+    if tool_format.notation == "named":
+        return f"{name}\n{as_json(arguments)}"
     if tool_format.notation == "harmony":
         header = f"assistant to={formats.NAMESPACE}{name}{formats.CHANNEL}commentary {formats.CONSTRAIN}json"
         return header + formats.MESSAGE + as_json(arguments)
@@ -76,5 +78,7 @@ def _body(name: str, arguments: Any, tool_format: ToolFormat) -> str:
     lines = [tags.function + name + tags.name_end]
     for key, value in members:
         text = value if isinstance(value, str) else as_json(value)
-        lines += [tags.parameter + key + tags.name_end, text, tags.parameter_end]
-    return tags.line.join([*lines, tags.function_end])
+        lines.append(
+            tags.parameter + key + tags.key_end(isinstance(value, str)) + text + tags.line + tags.parameter_end
+        )
+    return tags.between.join([*lines, tags.function_end])

@@ -135,6 +135,9 @@ class Reshaper:
         if not turn.calls:
             yield turn
             return
+        if self.tool_format is formats.GLM4:
+            yield from _as_glm4_turns(turn)
+            return
         calls = written_calls([call["function"] for call in turn.calls], self.tool_format)
         gap = "" if self.tool_format.notation == "deepseek" else "\n"
         said = replace(turn, texts=[gap.join(filter(None, (turn.content, calls)))], calls=[])
@@ -145,6 +148,15 @@ class Reshaper:
         else:
             yield replace(said, results=[])
             yield Turn("user", ["\n".join(f"<tool_response>\n{one.content}\n</tool_response>" for one in turn.results)])
+
+
+def _as_glm4_turns(turn: Turn) -> Iterator[Turn]:
+    """A call is a message whose `metadata` is the tool's name."""
+    if turn.content:
+        yield replace(turn, calls=[], results=[])
+    for function in (call["function"] for call in turn.calls):
+        yield Turn("assistant", [as_json(function["arguments"])], fields={"metadata": function["name"]})
+    yield from (Turn("observation", [result.content]) for result in turn.results)
 
 
 def _shielded(text: str, reasoning: ReasoningFormat) -> str:

@@ -9,6 +9,7 @@ import tokenizers
 
 from everyflop.core.errors import ModelError
 from everyflop.models.gguf.file import is_gguf, open_gguf
+from everyflop.models.loading.deepseek_chat import DEEPSEEK_V32_TEMPLATE
 from everyflop.models.loading.gguf.tokenizer import gguf_tokenizer
 from everyflop.models.loading.tekken import NAMED_TOKENS, TEKKEN_FILE, correct_splitting, read_tekken
 from everyflop.support.files import read_json, read_text
@@ -60,6 +61,8 @@ def read_tokenizer(folder: Path, mode: str = "auto") -> TokenizerFiles:
         return TokenizerFiles(*gguf_tokenizer(open_gguf(folder).metadata))
     config = _read_object(folder / "special_tokens_map.json") | _read_object(folder / "tokenizer_config.json")
     templates = _stored_templates(folder, config)
+    if mode == "deepseek_v32" or (not templates and _model_type(folder) == "deepseek_v32"):
+        templates = {"default": DEEPSEEK_V32_TEMPLATE}
     tekken = read_tekken(folder) if mode in ("auto", "mistral") else None
     if tekken and (mode == "mistral" or not (folder / "tokenizer.json").is_file()):
         own = tekken.chat_templates()
