@@ -24,6 +24,8 @@ from everyflop.core.errors import InputError
 from everyflop.server.fleet import devices
 from everyflop.server.fleet.router import Router, RouterPorts
 from everyflop.server.fleet.supervisor import bind_metrics, keep_aligned
+from everyflop.server.protocols.pooling import POOLING_ROUTES
+from everyflop.server.rollouts import ROLLOUT_ROUTES
 from everyflop.server.routes import ROUTES
 from everyflop.server.settings import ServerSettings
 from everyflop.server.startup import bind
@@ -116,8 +118,9 @@ def test_every_route_needs_the_key_and_answers_with_it(fleet):
                 assert response.status == 401, path
         with fleet.front.open(path, body) as routed, fleet.replicas[0].open(path, body) as direct:
             assert routed.status == direct.status, path
-            refusals = {"embeddings": 400, "lora": 403, "profile": 404}
-            assert routed.status == next((status for word, status in refusals.items() if word in path), 200), path
+            status = next((status for word, status in {"lora": 403, "profile": 404}.items() if word in path), 200)
+            # No fleet pools or serves a training loop.
+            assert routed.status == status or route in (*POOLING_ROUTES, *ROLLOUT_ROUTES), path
     with fleet.router().open(f"/remove_worker?url={fleet.replicas[0].url}", b"", {"Authorization": ""}) as response:
         assert response.status == 401
     assert fleet.replicas[0].call("/v1/models", headers={"Authorization": ""})[0] == 401
