@@ -134,6 +134,17 @@ def test_prompts_and_options_in_vllms_forms(llm):
             call()
 
 
+def test_enqueued_prompts_and_chats_are_answered_together_and_once(llm):
+    names = llm.enqueue(["a", "the cat"], GREEDY) + llm.enqueue_chat(CHAT, GREEDY)
+    with pytest.raises(RequestError):
+        llm.enqueue(["b", [10**9]], GREEDY)
+    expected = llm.generate(["a", "the cat"], GREEDY) + llm.chat(CHAT, GREEDY)
+    results = llm.wait_for_completion()
+    assert [one.request_id for one in results] == names and len(set(names)) == 3
+    assert [one.outputs for one in results] == [one.outputs for one in expected]
+    assert llm.wait_for_completion() == []
+
+
 def test_fields_set_after_the_parameters_were_built_count_and_are_checked(llm):
     params = llm.get_default_sampling_params()
     params.max_tokens, params.logprobs, params.ignore_eos, params.temperature = 2, 40, True, 0

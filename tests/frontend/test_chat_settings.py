@@ -4,7 +4,7 @@ import pytest
 
 from everyflop.core.errors import InputError, RequestError
 from everyflop.sampling.grammar import GrammarMasks
-from everyflop.server.protocols.chat import Chat
+from everyflop.server.protocols.chat import BatchChat, Chat
 from everyflop.server.protocols.completions import Completions
 from everyflop.server.protocols.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from tests.server.conftest import script_folder  # noqa: F401
@@ -60,6 +60,15 @@ def test_counting_has_the_operators_limit(script_folder):  # noqa: F811
     for route, body in ((tokenize, TokenizeRequest(prompt="1234")), (detokenize, DetokenizeRequest([9] * 4))):
         with pytest.raises(RequestError, match="--max-tokenize-tokens"):
             route(model, body)
+
+
+def test_lists_of_prompts_have_the_operators_limit(script_folder):  # noqa: F811
+    server = InProcess(script_folder)
+    server.model.max_prompts = 2
+    for kind, field, one in ((Completions, "prompt", "a"), (BatchChat, "messages", HI["messages"])):
+        assert len(server.exchange(kind, {field: [one] * 2}).job.prompts) == 2
+        with pytest.raises(RequestError, match="at most 2 items"):
+            server.exchange(kind, {field: [one] * 3})
 
 
 def test_a_chats_own_token_ids_need_the_operators_trust(job):

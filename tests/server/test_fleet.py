@@ -104,6 +104,7 @@ def test_every_route_needs_the_key_and_answers_with_it(fleet):
     chat, text = {"messages": HELLO, "max_tokens": 9}, {"prompt": "a"}
     bodies = {"/v1/responses": {"input": "a"}, "/v1/completions": text, "/detokenize": {"tokens": [5]}}
     bodies |= {"/v1/embeddings": {"input": "a"}, "/page/markdown": {"text": "a"}}
+    bodies |= {f"{version}/rerank": {"query": "a", "documents": ["b"]} for version in ("", "/v1", "/v2")}
     bodies["/v1/chat/completions/batch"] = chat | {"messages": [HELLO]}
     bodies["/inference/v1/generate"] = {"token_ids": [5], "sampling_params": {"max_tokens": 1}}
     choice = {"type": "choice", "instructions": "Which?"}
@@ -117,10 +118,12 @@ def test_every_route_needs_the_key_and_answers_with_it(fleet):
             with fleet.front.open(path, body, {"Authorization": wrong}) as response:
                 assert response.status == 401, path
         with fleet.front.open(path, body) as routed, fleet.replicas[0].open(path, body) as direct:
+            if route in POOLING_ROUTES:
+                assert min(routed.status, direct.status) >= 400, f"No fleet pools: {path}"
+                continue
             assert routed.status == direct.status, path
             status = next((status for word, status in {"lora": 403, "profile": 404}.items() if word in path), 200)
-            # No fleet pools or serves a training loop.
-            assert routed.status == status or route in (*POOLING_ROUTES, *ROLLOUT_ROUTES), path
+            assert routed.status == status or route in ROLLOUT_ROUTES, path
     with fleet.router().open(f"/remove_worker?url={fleet.replicas[0].url}", b"", {"Authorization": ""}) as response:
         assert response.status == 401
     assert fleet.replicas[0].call("/v1/models", headers={"Authorization": ""})[0] == 401

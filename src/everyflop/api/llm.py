@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
+from uuid import uuid4
 
 from everyflop.api.arguments import EngineArgs, Prompt, is_one_prompt, prompt_job, tokenization
 from everyflop.api.model_facts import Counter, EngineFacts, ModelConfig, Vector, counters
@@ -54,7 +55,7 @@ class LLM(PoolingMethods, Rollouts):
     @property
     def llm_engine(self) -> EngineFacts:
         stats = self.engine.stats
-        return EngineFacts(self.model_config, lambda: stats().running + stats().waiting)
+        return EngineFacts(self.model_config, lambda: stats().running + stats().waiting + len(self._queue))
 
     def get_tokenizer(self) -> ScriptTokenizer:
         return self._script_tokenizer
@@ -75,13 +76,7 @@ class LLM(PoolingMethods, Rollouts):
         mm_processor_kwargs: Any = None,
     ) -> list[RequestOutput]:
         """A prompt is text, `{"prompt": text}` or `{"prompt_token_ids": [...]}`. Results come in the same order."""
-        listed: list[Any] = [prompts] if is_one_prompt(prompts) else list(prompts)
-        jobs = []
-        for index, (params, rank) in enumerate(self._settings(sampling_params, priority, len(listed))):
-            with naming_prompt(index, len(listed)):
-                jobs.append(
-                    prompt_job(self.frontend, listed[index], params, rank, tokenization_kwargs, mm_processor_kwargs)
-                )
+        jobs = self._prompt_jobs(prompts, sampling_params, priority, tokenization_kwargs, mm_processor_kwargs)
         return self._run(jobs, lora_request, bool(use_tqdm))
 
     def chat(
@@ -90,6 +85,47 @@ class LLM(PoolingMethods, Rollouts):
         sampling_params: Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: Adapters = None,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them. The options are those of `chat_jobs`."""
+        return self._run(self.chat_jobs(messages, sampling_params, **options), lora_request, bool(use_tqdm))
+
+    def enqueue(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        lora_request: Adapters = None,
+        priority: int | Sequence[int] | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Any = None,
+    ) -> list[str]:
+        """Keep prompts for `wait_for_completion`, and return the ids that their results will have."""
+        jobs = self._prompt_jobs(prompts, sampling_params, priority, tokenization_kwargs, mm_processor_kwargs)
+        return self._enqueue(jobs, lora_request)
+
+    def enqueue_chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: Adapters = None,
+        **options: Any,
+    ) -> list[str]:
+        return self._enqueue(self.chat_jobs(messages, sampling_params, **options), lora_request)
+
+    def wait_for_completion(
+        self, output_type: Any = None, *, use_tqdm: bool | Callable[..., Any] = True
+    ) -> list[RequestOutput]:
+        """Answer all that was enqueued, as one batch and in that order."""
+        queue, self._queue = self._queue, {}
+        results = self._run([job for job, _ in queue.values()], [lora for _, lora in queue.values()], bool(use_tqdm))
+        return [replace(result, request_id=name) for name, result in zip(queue, results, strict=True)]
+
+    def chat_jobs(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
         *,
         priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
@@ -100,8 +136,8 @@ class LLM(PoolingMethods, Rollouts):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         chat_template_content_format: str = "auto",
         mm_processor_kwargs: Any = None,
-    ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them. The template shows which format of content it reads."""
+    ) -> list[Job]:
+        """The template shows which format of content it reads."""
         listed: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         shared = Conversation(
             messages=[],
@@ -117,7 +153,7 @@ class LLM(PoolingMethods, Rollouts):
                 options = replace(options, mm_processor_kwargs=mm_processor_kwargs)
                 conversation = replace(shared, messages=listed[index], add_special_tokens=special_tokens)
                 jobs.append(self._chat_job(conversation, params, options, chat_template or self.chat_template))
-        return self._run(jobs, lora_request, bool(use_tqdm))
+        return jobs
 
     def beam_search(
         self,
@@ -186,6 +222,7 @@ class LLM(PoolingMethods, Rollouts):
         # The one that was given, as text. A script may set another.
         self.chat_template = arguments.frontend.chat_template and self.frontend.chat_format.tokenizer.chat_template
         self._adapter_keys: dict[LoRARequest, str] = {}
+        self._queue: dict[str, tuple[Job, LoRARequest | None]] = {}
 
     @cached_property
     def _script_tokenizer(self) -> ScriptTokenizer:
@@ -195,6 +232,23 @@ class LLM(PoolingMethods, Rollouts):
     def _settings(self, params: Params, priority: Any, prompts: int) -> list[tuple[SamplingParams, int]]:
         each = _one_each(self.get_default_sampling_params() if params is None else params, prompts, "sampling_params")
         return list(zip(each, _one_each(0 if priority is None else priority, prompts, "priority"), strict=True))
+
+    def _prompt_jobs(self, prompts: Any, params: Params, priority: Any, *options: Any) -> list[Job]:
+        listed: list[Any] = [prompts] if is_one_prompt(prompts) else list(prompts)
+        jobs = []
+        for index, (own, rank) in enumerate(self._settings(params, priority, len(listed))):
+            with naming_prompt(index, len(listed)):
+                jobs.append(prompt_job(self.frontend, listed[index], own, rank, *options))
+        return jobs
+
+    def _enqueue(self, jobs: list[Job], lora_request: Adapters) -> list[str]:
+        loras = _one_each(lora_request, len(jobs), "lora_request")
+        # An adapter that does not load must fail this call, and not the whole queue.
+        for lora in loras:
+            self._adapter_key(lora)
+        added = {uuid4().hex: pair for pair in zip(jobs, loras, strict=True)}
+        self._queue |= added
+        return list(added)
 
     def _chat_job(
         self, conversation: Conversation, params: SamplingParams, options: PromptOptions, chat_template: str | None

@@ -60,6 +60,7 @@ def server_settings(flags: Mapping[str, Any]) -> ServerSettings:
         dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1" and flags["data_parallel_size"] == 1,
         return_sampling_mask=flags["return_sampling_mask"],
         max_queue=flags["max_queue"],
+        max_prompts=_max_prompts(),
         client_timeout_s=flags["client_timeout"],
         shutdown_timeout_s=flags["shutdown_timeout"],
         log_requests=flags["enable_log_requests"],
@@ -173,6 +174,13 @@ def _lora_module(text: str) -> tuple[str, str]:
     path = os.path.expanduser(module["path"])
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not os.path.exists(path)
     return module["name"], path if is_hub_id else os.path.abspath(path)
+
+
+def _max_prompts() -> int:
+    given = os.environ.get("VLLM_MAX_COMPLETION_PROMPTS", "").strip() or str(ServerSettings.max_prompts)
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", given):
+        raise InputError(f"VLLM_MAX_COMPLETION_PROMPTS must be a count of 1 or more, not {given!r}.")
+    return int(given)
 
 
 def _api_keys(given: list[str] | None) -> tuple[str, ...]:

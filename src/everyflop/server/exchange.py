@@ -212,6 +212,11 @@ def _echoed_headers(request: web.Request) -> dict[str, str]:
     return {_REQUEST_ID: request.headers[_REQUEST_ID]} if request.headers.get(_REQUEST_ID) else {}
 
 
+def check_prompt_count(model: ServedModel, count: int, field: str) -> None:
+    if count > model.max_prompts:
+        raise RequestError(f"{field} may have at most {model.max_prompts:,} items, not {count:,}.", field)
+
+
 def check_sequence_count(count: int) -> None:
     if count > MAX_SEQUENCES_PER_REQUEST:
         raise RequestError(

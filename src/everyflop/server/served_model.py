@@ -32,6 +32,7 @@ class ServedModel(Frontend):
         if settings.engine.load_format != "dummy" and not settings.frontend.skip_tokenizer_init:
             self.need_tokenizer("tokenizer")
         self.names = settings.model_names
+        self.max_prompts = settings.max_prompts
         self.returns_sampling_mask = settings.return_sampling_mask
         self.tickets = Tickets(settings.engine.kv_transfer)
         self.in_fleet = settings.replica is not None

@@ -54,6 +54,8 @@ class ServerSettings:
     dev_mode: bool = False
     return_sampling_mask: bool = False
     max_queue: int = 4096
+    # Of a completion, or of a batch of chats.
+    max_prompts: int = MAX_SEQUENCES_PER_REQUEST
     client_timeout_s: float = 60
     shutdown_timeout_s: float = 30
     log_requests: bool = False

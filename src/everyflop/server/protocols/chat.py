@@ -13,7 +13,7 @@ from everyflop.frontend.generation import Usage
 from everyflop.frontend.images.parts import take_images
 from everyflop.frontend.templates.messages import plain_messages
 from everyflop.frontend.tools import Tools
-from everyflop.server.exchange import check_sequence_count
+from everyflop.server.exchange import check_prompt_count, check_sequence_count
 from everyflop.server.protocols.openai_common import ChoicesExchange, CompletionFields, openai_wording, token_logprob
 from everyflop.server.protocols.prompt_embeds import take_embeddings
 from everyflop.server.served_model import ServedModel
@@ -134,6 +134,8 @@ class Chat(ChoicesExchange):
                 error.field = "max_completion_tokens"
             raise
         check_sequence_count(len(chats) * params.n)
+        # Only a batch has several, and vLLM names its field so.
+        check_prompt_count(model, len(chats), "body.messages")
         conversations = [conversation_of(body, messages) for messages in chats]
         if model.config.enable_prompt_token_ids and body.kv_transfer_params and not body.return_prompt_text:
             conversations[0].token_ids = body.kv_transfer_params.prompt_token_ids

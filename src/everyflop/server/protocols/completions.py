@@ -10,7 +10,7 @@ from everyflop.frontend.choice import Choice, Update
 from everyflop.frontend.embedded_prompts import EmbeddedPrompt
 from everyflop.frontend.frontend import Prompt
 from everyflop.frontend.generation import Usage
-from everyflop.server.exchange import check_sequence_count
+from everyflop.server.exchange import check_prompt_count, check_sequence_count
 from everyflop.server.protocols.completion_logprobs import Echo, LogprobsWriter
 from everyflop.server.protocols.openai_common import ChoicesExchange, CompletionFields, openai_wording
 from everyflop.server.protocols.prompt_embeds import read_embeddings
@@ -65,6 +65,7 @@ class Completions(ChoicesExchange):
         max_tokens = 1 if self._prompt_only else default if body.max_tokens is UNSET else body.max_tokens
         params = body.completion_params(model, max_tokens, body.logprobs, **scored)
         check_sequence_count((len(embedded) + len(prompts)) * params.n)
+        check_prompt_count(model, len(embedded) + len(prompts), "prompt")
         self._adds_tokens = body.add_special_tokens is not False
         with openai_wording("prompt"):
             prompts[:0] = (EmbeddedPrompt.whole(read_embeddings(one, model.info)) for one in embedded)
