@@ -25,9 +25,10 @@ def say(answer):
     return f"SAY:{answer.encode().hex()}."
 
 
-def scored(token, count):
-    """The token is always the likeliest, and the ids from 100 on follow it."""
-    return TokenLogprobs(token, -0.5, 1, [token, *range(100, 99 + count)][:count], [-0.5 - n for n in range(count)])
+def scored(token, count, named=None):
+    """The token is always the likeliest, and the ids from 100 on follow it, unless the request names its own."""
+    ids = named or [token, *range(100, 99 + count)][:count]
+    return TokenLogprobs(token, -0.5, 1, ids, [-0.5 - n for n in range(len(ids))])
 
 
 class ScriptedEngine:
@@ -110,7 +111,7 @@ class ScriptedEngine:
                 output.request_ids.append(request_id)
                 output.token_ids.append(token)
                 if params.logprobs is not None:
-                    output.logprobs[request_id] = [scored(token, params.logprobs)]
+                    output.logprobs[request_id] = [scored(token, params.logprobs, params.logprob_token_ids)]
                 if token == self.tokenizer.eos_token_id:
                     output.finished[request_id] = Finish("stop")
                 elif state["count"] == params.max_tokens:
