@@ -1,6 +1,6 @@
 """Moves KV pages between two processes with NIXL: how fast, by which of UCX's transports, and with what answers.
 
-python -m benchmarks.kv_transfer rate results.json [--device cpu] [--pages 512]
+python -m benchmarks.kv_transfer rate results.json [--device cpu] [--pages 512] [--variants default]
 python -m benchmarks.kv_transfer tokens MODEL [--device cpu]
 
 `rate` times the pull of a prompt's pages, of Llama-3.1-8B's shape and scattered over the pool, and checks
@@ -45,16 +45,13 @@ from everyflop.support.files import write_json
 PLANES, WORDS = 64, 16 * 1024 * 2 // 8
 DEFAULT_BUFFER = KVTransferConfig("NixlConnector", "kv_both").kv_buffer_size
 ROUNDS, ROUNDS_S, PATIENCE_S = 7, 1.0, 15
-IPC = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
-# A name, UCX's variables, kv_buffer_size, and whether kv_buffer_device is cpu.
-VARIANTS = [
-    ("default", {}, DEFAULT_BUFFER, False),
-    ("CUDA IPC forced", IPC, DEFAULT_BUFFER, False),
-    ("CUDA IPC forced, 1 GiB of buffers", IPC, 1 << 30, False),
-    ("kv_buffer_device cpu", {}, DEFAULT_BUFFER, True),
-    ("TCP only", {"UCX_TLS": "tcp,cuda_copy"}, DEFAULT_BUFFER, False),
-    ("no TCP", IPC | {"UCX_TLS": "^tcp"}, DEFAULT_BUFFER, False),
-]
+# UCX's variables, kv_buffer_size, and whether kv_buffer_device is cpu.
+VARIANTS = {
+    "default": ({}, DEFAULT_BUFFER, False),
+    "small-buffers": ({}, 1 << 28, False),
+    "host-buffers": ({}, 1 << 28, True),
+    "tcp": ({"UCX_TLS": "tcp,cuda_copy"}, 1 << 28, False),
+}
 FORK = multiprocessing.get_context("fork")
 
 
@@ -159,14 +156,10 @@ def read_transport(log):
 
 def rate(arguments):
     results, began = {}, time.monotonic()
-    for name, *variant in VARIANTS:
-        if (
-            arguments.device == "cpu" and (variant[2] or IPC.keys() & variant[0])
-        ) or time.monotonic() - began > arguments.seconds:
-            continue
+    for name in arguments.variants:
         with tempfile.TemporaryDirectory() as folder:
             (log := Path(folder) / "ucx.log").touch()
-            result = results[name] = measure_rate(arguments.device, arguments.pages, *variant, log)
+            result = results[name] = measure_rate(arguments.device, arguments.pages, *VARIANTS[name], log)
             result["transport"] = read_transport(text := log.read_text())
         shown = {key: round(value, 2) if isinstance(value, float) else value for key, value in result.items()}
         print(f"{time.monotonic() - began:5.1f} s  {name}: {shown}", flush=True)
@@ -229,12 +222,13 @@ def main():
     rating, answering = commands.add_parser("rate"), commands.add_parser("tokens")
     rating.add_argument("results", type=Path)
     rating.add_argument("--pages", type=int, default=512)
+    rating.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    answering.add_argument("--seconds", type=float, default=600, help="Give up after this long.")
     answering.add_argument("model")
     answering.add_argument("--lengths", type=int, nargs="+", default=[33, 400, 2000])
     answering.add_argument("--kv-cache-dtype", default="auto")
     for command, work in ((rating, rate), (answering, tokens)):
         command.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-        command.add_argument("--seconds", type=float, default=600, help="Start nothing more after this long.")
         command.set_defaults(work=work)
     os.environ.update({KEY_VARIABLE: secrets.token_hex(), PORT_VARIABLE: "0"})
     (arguments := parser.parse_args()).work(arguments)

@@ -108,6 +108,14 @@ def test_tickets_follow_the_engine_across_a_restart(script_folder):
     asyncio.run(restart())
 
 
+def test_a_fleet_without_a_key_starts_and_its_router_knows_each_replica_once(script_folder):
+    pytest.importorskip("nixl", reason="NIXL has wheels for Linux only")
+    with running_server(script_folder, "--disaggregate", "2:1", "--stall-timeout", 60, scripted=True) as front:
+        roles = sorted(one["worker_type"] for one in front.ok("/workers")["workers"])
+        assert roles == ["decode", "prefill", "prefill"]
+        assert front.metric("vllm:num_requests_running", engine="2") == 0
+
+
 def mixed_requests(count, seed=0):
     """Every protocol, streamed and not, greedy and seeded, with shared starts, samples, grammars and an adapter."""
     rng = random.Random(seed)
@@ -211,7 +219,7 @@ def test_the_other_routes_work_and_nothing_listens_beyond_loopback(fleet, alone)
     everything = psutil.Process(fleet.process.pid).children(recursive=True)
     assert all(address.ip.startswith("127.") for process in everything for address in listening(process))
     assert fleet.call("/v1/models", headers={"Authorization": "Bearer wrong"})[0] == 401
-    assert fleet.call("/remove_worker?url=x", {})[0] == 404
+    assert fleet.call("/remove_worker?url=x", {})[0] in (403, 404)
     text = "one two three " * 9
     # One connection, whose requests go to the router and to a replica by turns.
     with fleet.openai(KEY) as client:

@@ -31,7 +31,7 @@ class KVTransferConfig(Struct, frozen=True, forbid_unknown_fields=True):
     kv_role: Literal["kv_producer", "kv_consumer", "kv_both"]
     engine_id: Annotated[str, Meta(max_length=256)] | None = None
     kv_buffer_device: Literal["cuda", "cpu"] = "cuda"
-    kv_buffer_size: Annotated[float, Meta(gt=0, le=1 << 40)] = 1 << 28
+    kv_buffer_size: Annotated[float, Meta(gt=0, le=1 << 40)] = 1 << 30
     kv_load_failure_policy: Literal["recompute", "fail"] = "recompute"
     kv_connector_extra_config: NixlSettings = field(default_factory=NixlSettings)
     # For vLLM's other connectors.
@@ -49,6 +49,10 @@ class KVTransferConfig(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def consumes(self) -> bool:
         return self.kv_role != "kv_producer"
+
+    @property
+    def buffer_bytes(self) -> int:
+        return int(self.kv_buffer_size) * (self.produces + self.consumes)
 
     @classmethod
     def parse(cls, given: Any) -> "KVTransferConfig":

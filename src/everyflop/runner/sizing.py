@@ -129,6 +129,7 @@ def plan_capacity(
         request_words = pages_a_sequence + state_layout(config, spec, max_length).width + spec.vocab_size // 32
         working += 4 * (logit_rows * spec.vocab_size + sequences * request_words)
         if on_gpu:
+            working += config.kv_transfer.buffer_bytes if config.kv_transfer else 0
             return min(free, total * config.gpu_memory_utilization - loaded_bytes) - working - GPU_OVERHEAD_BYTES
         return min((free - working) / 2, max(CPU_CACHE_BYTES, context_bytes) + CPU_STATE_ENTRIES * entry_bytes)
 

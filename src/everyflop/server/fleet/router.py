@@ -25,7 +25,7 @@ _CALL_TIMEOUT_S = 30
 _REQUEST_TIMEOUT_S = 24 * 3600
 _SESSION_IDLE_S = 600
 # What the router prints at every start and stop, whatever its log level.
-_ROUTINE = re.compile(rb"^DEBUG:|queue processor shutting down")
+_ROUTINE = re.compile(rb"^DEBUG:|queue processor shutting down|DP discovery for .* 401")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 

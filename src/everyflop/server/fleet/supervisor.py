@@ -125,6 +125,8 @@ def _replica_settings(
         role = "kv_producer" if index < settings.prefill_replicas else "kv_consumer"
         engine = replace(engine, kv_transfer_config=engine.kv_transfer_config | {"kv_role": role, "engine_id": None})
         has_events &= role == "kv_producer"
+    # Without a key, a router that splits would read the fleet's metrics, and take each replica for several.
+    is_keyed = settings.api_keys or settings.prefill_replicas
     events = KVEventsConfig(True, "zmq", f"ipc://{folder}/{index}", f"ipc://{folder}/{index}-replay")
     crowded = usable_cores() < CORES_FOR_POLLING * len(ports)
     polling = False if settings.process.polling is None and crowded else settings.process.polling
@@ -133,7 +135,7 @@ def _replica_settings(
         engine=engine,
         host=LOOPBACK,
         port=ports[index].getsockname()[1],
-        api_keys=(*settings.api_keys, key) if key and settings.api_keys else (),
+        api_keys=(*settings.api_keys, key) if key and is_keyed else (),
         tls=None,
         # The supervisor restarts the whole replica, having taken it from the router.
         process=replace(settings.process, polling=polling, max_restarts=0),

@@ -19,6 +19,7 @@ from everyflop.server.protocols.openai_common import (
     openai_wording,
 )
 from everyflop.server.served_model import ServedModel
+from everyflop.server.tickets import TransferParams
 
 MAX_MASK_TOKENS = 1024
 # Tokens that tie with the k-th are all kept.
@@ -42,9 +43,9 @@ class GenerateRequest(Struct):
     return_token_ids: bool | None = None
     output_mode: Literal["tokens", "text"] = "tokens"
     features: Features | None = None
+    kv_transfer_params: TransferParams | None = None
     # Listed so that a value is refused, not ignored.
     content_parts: Any = None
-    kv_transfer_params: Any = None
 
 
 class Generate(ChoicesExchange):
@@ -54,12 +55,11 @@ class Generate(ChoicesExchange):
 
     def __init__(self, model: ServedModel, body: GenerateRequest) -> None:
         given = body.sampling_params
-        for name in ("model", "request_id", "stream", "stream_options", "cache_salt", "priority"):
+        for name in ("model", "request_id", "stream", "stream_options", "cache_salt", "priority", "kv_transfer_params"):
             setattr(given, name, getattr(body, name))
         super().__init__(model, given)
-        for name in ("content_parts", "kv_transfer_params"):
-            if getattr(body, name):
-                raise RequestError(f"{name} is not supported on this route.", name)
+        if body.content_parts:
+            raise RequestError("content_parts is not supported on this route.", "content_parts")
         given.refuse_unsupported("use_beam_search")
         self._body, self._head["request_id"] = body, self.id
         params = given.completion_params(model, None if given.max_tokens is UNSET else given.max_tokens, given.logprobs)

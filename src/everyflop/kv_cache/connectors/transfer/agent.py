@@ -23,6 +23,9 @@ class Agent:
         if loopback_only:
             # UCX otherwise listens on every interface, and lets whoever connects read the slots.
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        if slots[0].data.is_cuda:
+            # Unless it finds NVLink, UCX would read another process's device memory over TCP, 100 times slower.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         try:
             import nixl
