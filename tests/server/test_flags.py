@@ -78,9 +78,9 @@ def test_each_other_flag_is_refused_by_name_unless_it_is_off(parse):
     for name, words in spelled(REFUSED):
         with pytest.raises(InputError, match=f"^{name} (7 )?is not supported: "):
             parse("org/m", words)
-    off = "--no-enable-return-routed-experts --cpu-offload-gb 0 -n 1 --lora-dtype auto --node-rank 0"
+    off = "--no-enable-return-routed-experts -n 1 --lora-dtype auto --node-rank 0"
     settings, printed = parse(off, """--allowed-methods '["*"]' --tool-parser-plugin '' --disable-elastic-ep""")
-    assert settings == parse()[0] and len(printed.splitlines()) == 8
+    assert settings == parse()[0] and len(printed.splitlines()) == 7
     with pytest.raises(InputError, match=r"(?s)--grpc is not.*--lora-dtype half is not"):
         parse("--grpc --lora-dtype half")
 
