@@ -41,6 +41,8 @@ log = logging.getLogger(__name__)
 class LLM(PoolingMethods, Rollouts):
     """Keyword arguments are the fields of `EngineConfig` and `FrontendConfig`."""
 
+    _queue: dict[str, tuple[Job, LoRARequest | None]]
+
     def __init__(
         self, model: str | PathLike[str] = DEFAULT_MODEL, tokenizer: str | PathLike[str] | None = None, **settings: Any
     ) -> None:
@@ -222,7 +224,7 @@ class LLM(PoolingMethods, Rollouts):
         # The one that was given, as text. A script may set another.
         self.chat_template = arguments.frontend.chat_template and self.frontend.chat_format.tokenizer.chat_template
         self._adapter_keys: dict[LoRARequest, str] = {}
-        self._queue: dict[str, tuple[Job, LoRARequest | None]] = {}
+        self._queue = {}
 
     @cached_property
     def _script_tokenizer(self) -> ScriptTokenizer:

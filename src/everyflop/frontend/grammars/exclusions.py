@@ -106,7 +106,7 @@ def _ranges_differ(one: Schema, other: Schema, least: str, most: str) -> bool:
             top < bottom or (top == bottom and (top_is_open or bottom_is_open))
             for top, top_is_open in tops
             for bottom, bottom_is_open in bottoms
-            if {type(top), type(bottom)} <= {int, float}
+            if top is not None and bottom is not None and {type(top), type(bottom)} <= {int, float}
         )
 
     return lies_below(one, other) or lies_below(other, one)
