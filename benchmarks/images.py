@@ -30,7 +30,7 @@ from everyflop.sampling import filters
 from everyflop.support.files import write_json
 
 SIDE, WORDS_BEFORE, WORDS_AFTER = 1024, 4, 16
-REPEATS, DECODED = 9, 96
+REPEATS, DECODED = 9, 64
 SCORED, ACCURACY_SIZES = 500, ((1024, 1024), (640, 416), (288, 896), (1280, 704))
 ENGINE = {"dtype": "bfloat16", "max_model_len": 2048, "max_num_batched_tokens": 2048, "max_num_seqs": 4}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -222,22 +222,22 @@ def accuracy(folder):
     return llm, sides, rows
 
 
-def main(arguments=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=["speed", "accuracy"])
     parser.add_argument("config", type=Path)
     parser.add_argument("output", type=Path)
-    options = parser.parse_args(arguments)
+    parser.add_argument("--profile", action="store_true", help="Print the kernels of one first token.")
+    options = parser.parse_args()
     llm, sides, rows = {"speed": speed, "accuracy": accuracy}[options.check](options.config)
     print(*rows, sep="\n", flush=True)
     record = {"format": f"everyflop.image_{options.check}", "format_version": 1}
     write_json(options.output, record | provenance(llm.engine.info.device_name) | {"rows": rows})
-    if options.check == "speed" and DEVICE == "cuda":
+    if options.profile:
         prompt = sides.ours(*question())
         print_profile(lambda: generate(llm, prompt))
     if any(row.get("factor", 0) > ALLOWED_FACTOR for row in rows):
         sys.exit("The engine is too far from float32.")
-    return llm, sides
 
 
 if __name__ == "__main__":

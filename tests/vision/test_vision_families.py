@@ -109,6 +109,18 @@ def test_adapters_of_the_language_model_the_tower_and_both_match_peft(name, tiny
         assert model.error(prompts[0], plain, adapted) > 20 * TOLERANCE
 
 
+@pytest.mark.parametrize("name", each(["qwen3_vl", "gemma4", "internvl", "gemma3"], ["qwen3_vl"]))
+def test_images_padded_to_the_towers_graphs_give_the_same_answers(name, tiny_model):
+    """Without a GPU, what would be captured runs in place of each graph."""
+    model = tiny_model(name)
+    llm, replayed = open_llm(model.folder, max_num_batched_tokens=2048), []
+    graphs = llm.engine.runner.images.graphs or llm.engine.runner.images.plan_graphs(512)
+    replays = graphs.replays or graphs.parts()
+    graphs.replays = {size: lambda run=run: replayed.append(run()) for size, run in replays.items()}
+    ask(llm, model, [model.prompt(A), model.prompt(B, C)])
+    assert len(replayed) == 3
+
+
 def test_an_adapter_that_replaces_the_projector_is_refused(tiny_model, tmp_path):
     model = tiny_model("internvl")
     random_adapter(model.load(), target_modules=["q_proj"], modules_to_save=["linear_2"]).save_pretrained(tmp_path)

@@ -16,7 +16,8 @@ from everyflop.lora.adapter import Adapter, place_factors
 from everyflop.lora.indices import NO_ADAPTER
 from everyflop.models.decoder import Decoder
 from everyflop.models.vision.spec import VisionSpec
-from everyflop.models.vision.tower import VisionTower
+from everyflop.models.vision.tower import Shortcut, VisionTower
+from everyflop.runner.encoder_graphs import EncoderGraphs
 from everyflop.support.ranges import named_range
 
 # Square images of these sides, in tokens, reach every choice of tiles that larger GEMMs have.
@@ -31,6 +32,7 @@ class ImageRunner:
     ) -> None:
         self.spec, self.limits, self.tower, self._first_layer = spec, limits, tower, first_layer
         self.cache = like.new_empty(1 + len(spec.deepstack), limits.cache_tokens if tower else 0, like.shape[1])
+        self.graphs: EncoderGraphs | None = None
         self._layers: Iterator[None] = iter(())
         # The indices whose adapters change the tower.
         self._adapted: set[int] = set()
@@ -42,7 +44,10 @@ class ImageRunner:
             return _store(self.cache, work.rows, work.pixels)
         if work.pixels is not None:
             lora_index = work.lora_index if work.lora_index in self._adapted else NO_ADAPTER
-            self._layers = self._passes(self.tower, work.pixels, work.rows, work.tiles_at_once, lora_index)
+            # A graph cannot pause between layers.
+            is_whole = work.layers == self.limits.layers * -(-work.pixels.tiles // work.tiles_at_once)
+            graphs = self.graphs if is_whole else None
+            self._layers = self._passes(self.tower, work.pixels, work.rows, work.tiles_at_once, lora_index, graphs)
         with named_range("encode"):
             for _ in range(work.layers):
                 next(self._layers)
@@ -106,13 +111,26 @@ class ImageRunner:
                 for lora_index in (NO_ADAPTER, 0)[: 1 + adapters]:
                     list(self._passes(tower, pixels, np.arange(tokens, dtype=np.int32), tiles, lora_index))
 
+    def plan_graphs(self, max_length: int) -> EncoderGraphs | None:
+        """For the caller to capture."""
+        if self.tower:
+            tokens = min(self.limits.cache_tokens, max_length, self.spec.most_tokens or max_length)
+            self.graphs = EncoderGraphs(self.tower, self.cache, tokens * self.limits.patches_per_token)
+        return self.graphs
+
     def _passes(
-        self, tower: VisionTower, pixels: ImagePixels, rows: np.ndarray, at_once: int, lora_index: int
+        self,
+        tower: VisionTower,
+        pixels: ImagePixels,
+        rows: np.ndarray,
+        at_once: int,
+        lora_index: int,
+        shortcut: Shortcut | None = None,
     ) -> Iterator[None]:
         by_tile = upload(self.cache.device, rows)[0].long().view(pixels.tiles, -1)
         for first in range(0, pixels.tiles, at_once):
             tiles = slice(first, first + at_once)
-            yield from tower.encode(pixels, tiles, lora_index, self.cache, by_tile[tiles].flatten())
+            yield from tower.encode(pixels, tiles, lora_index, self.cache, by_tile[tiles].flatten(), shortcut)
 
 
 class EmbeddingRunner:
@@ -139,6 +157,9 @@ class EmbeddingRunner:
         pass
 
     def warm_up(self, adapters: bool, max_length: int) -> None:
+        pass
+
+    def plan_graphs(self, max_length: int) -> None:
         pass
 
 

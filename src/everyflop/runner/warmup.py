@@ -1,8 +1,10 @@
 """Compiles every kernel that a step can need and captures the CUDA graphs, so that no request waits for either."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -84,10 +86,20 @@ def _capture_graphs(runner: ModelRunner) -> None:
     sizes = [(bucket, rows) for bucket, rows in reversed(_sizes(runner)) if bucket.size <= MAX_GRAPH_TOKENS]
     parts = [pair for bucket, rows in sizes for pair in runner.parts(bucket, rows).items()]
     for key, part in track(parts, "Capturing CUDA graphs"):
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-        try:
-            part(None)
-        finally:
-            graph.capture_end()
-        runner.graphs[key] = graph
+        runner.graphs[key] = _capture(partial(part, None), pool)
+    if runner.images and (tower := runner.images.plan_graphs(runner.capacity.max_length)):
+        # A size may need a kernel that no image of the warm-up did, and none can be loaded during a capture.
+        for run in tower.parts(layers=2).values():
+            run()
+        torch.cuda.current_stream().synchronize()
+        tower.replays = {size: _capture(run, pool).replay for size, run in tower.parts().items()}
+
+
+def _capture(run: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    try:
+        run()
+    finally:
+        graph.capture_end()
+    return graph

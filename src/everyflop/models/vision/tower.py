@@ -3,7 +3,7 @@
 Patches are ordered token by token, not row by row. Attention cannot tell, and merging them then moves nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -22,6 +22,8 @@ from everyflop.layers.projector import AdapterTiles, ProjectorStep
 from everyflop.models.vision.spec import AxialRope, VisionSpec
 
 Projector = tuple[ProjectorStep, ...]
+# Runs all the encoder's layers at once, if it can. It gives their output, and then that of each of deepstack's.
+Shortcut = Callable[[Tensor, EncoderBatch], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,15 @@ class VisionTower:
     projector: Projector
     deepstack: tuple[Projector, ...]
 
-    def encode(self, pixels: ImagePixels, tiles: slice, lora_index: int, out: Tensor, rows: Tensor) -> Iterator[None]:
+    def encode(
+        self,
+        pixels: ImagePixels,
+        tiles: slice,
+        lora_index: int,
+        out: Tensor,
+        rows: Tensor,
+        shortcut: Shortcut | None = None,
+    ) -> Iterator[None]:
         """Pauses after each layer. The embeddings go to `rows` of `out[0]`, and deepstack's to the planes after it."""
         spec, adapter_tiles = self.spec, cache(partial(_adapter_tiles, out.device, lora_index))
         grid = pixels.height // spec.patches.side, pixels.width // spec.patches.side
@@ -55,12 +65,20 @@ class VisionTower:
             out[plane].index_copy_(0, rows, hidden)
 
         batch = EncoderBatch(starts, adapter_tiles(len(x)), rotations)
+        if shortcut and (results := shortcut(x, batch)) is not None:
+            for plane, projector in enumerate((self.projector, *self.deepstack)):
+                project(results[plane], projector, plane)
+            yield from (None for _ in self.encoder.layers)
+            return
         for index, result in enumerate(self.encoder.layer_by_layer(x, batch)):
             if plane := planes.get(index):
                 project(x, self.deepstack[plane - 1], plane)
             if index == len(self.encoder.layers) - 1:
                 project(result, self.projector, 0)
             yield
+
+    def rotations_in(self, table: Tensor) -> Rotations | None:
+        return Rotations(table, 2 if self.spec.rope.column_first else 1) if self.spec.rope else None
 
     def _patches(self, pixels: ImagePixels, tiles: slice, grid: tuple[int, int], like: Tensor) -> Tensor:
         """A row a patch, normalised. Pixels past the last whole patch are left out, as a convolution leaves them."""
@@ -91,14 +109,14 @@ class VisionTower:
             x += self._by_token(table)
         return x if self.class_token is None else torch.cat([self.class_token.expand(len(x), 1, -1), x], 1)
 
-    def _rotations(self, rope: AxialRope, grid: tuple[int, int], tiles: int, device: torch.device) -> Rotations:
+    def _rotations(self, rope: AxialRope, grid: tuple[int, int], tiles: int, device: torch.device) -> Rotations | None:
         size = self.spec.encoder.head_dim
         rates = 1 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
         by_row = torch.arange(grid[0], device=device)[:, None, None] * rates[::2]
         by_column = torch.arange(grid[1], device=device)[:, None] * rates[int(rope.alternating) :: 2]
         axes = torch.broadcast_tensors(by_row, by_column)
         angles = self._by_token(torch.cat(axes[::-1] if rope.column_first else axes, 2)).repeat(tiles, 1)
-        return Rotations(torch.cat([angles.cos(), angles.sin()], 1), 2 if rope.column_first else 1)
+        return self.rotations_in(torch.cat([angles.cos(), angles.sin()], 1))
 
     def _by_token(self, table: Tensor) -> Tensor:
         """[rows, columns, width] to [patches, width]."""
