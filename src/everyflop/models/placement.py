@@ -117,8 +117,8 @@ def place_weights(
         1 - counts.tables / max(counts.total - (counts.routed or counts.dense), 1)
     )
     if not sizes.has_experts:
-        held = round(fewest * layer_bytes)
-        return Placement(False, fewest, held, round(layer_bytes), round(fixed + sizes.movable), held)
+        held = fewest * layer_bytes
+        return Placement(False, fewest, *map(round, (held, layer_bytes, fixed + sizes.movable, held)))
     layers = max(fewest, min(sizes.layers, int(min(pinnable, MOST_ON_HOST * moved) / layer_bytes)))
     held, active = layers * layer_bytes, counts.routed_active / counts.routed
     read = fixed + active * sizes.movable

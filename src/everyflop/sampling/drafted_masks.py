@@ -20,7 +20,8 @@ class DraftedMasks:
     def fill(self, request_ids: Ints, offsets: Ints, drafts: Ints, masks: np.ndarray) -> None:
         """`drafts` has the token before each row. A row after a draft that its mask forbids is never reached."""
         rules, rows = self._masks, (offsets == 0).nonzero()[0]
-        self._dead_ends, branches = {}, {}
+        self._dead_ends = {}
+        branches: dict[int, int] = {}
         masks[:] = -1
         masks[rows] = self._filled(request_ids[rows].tolist(), masks)
         is_followed = np.append(offsets[1:] > 0, False) & np.isin(request_ids, list(rules.request_ids))
