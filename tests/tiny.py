@@ -42,7 +42,7 @@ _LATENT = {
 }
 _ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _DEEPSEEK = _LATENT | _ROUTED
-_INDEXER = {"index_topk": 256, "index_head_dim": 32, "index_n_heads": 2}
+_INDEXER = {"index_topk": 24, "index_head_dim": 32, "index_n_heads": 16}
 _MAMBA = {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 12, "ssm_state_size": 16, "n_groups": 2}
 _GROWING_QUERIES = {
     "rope_type": "yarn",

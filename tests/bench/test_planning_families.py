@@ -52,8 +52,7 @@ def save(folder, config):
 def matrices(model):
     """Biases of experts have two axes too."""
     left_out = ("bias", "conv1d.weight")
-    used = ((name, p) for name, p in model.named_parameters() if ".indexer." not in name)
-    return {name: p.numel() for name, p in used if p.ndim > 1 and not name.endswith(left_out)}
+    return {name: p.numel() for name, p in model.named_parameters() if p.ndim > 1 and not name.endswith(left_out)}
 
 
 @pytest.mark.parametrize(("family", "changes"), MODELS)

@@ -143,7 +143,9 @@ def test_adapter_with_drafts_matches_peft(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_fp8_weights_and_cache_keep_the_models_predictions(name, tmp_path):
-    folder = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
+    # A random indexer is as likely to drop a key that matters as any other, so here it drops few.
+    most_keys = {"index_topk": 160} if name == "deepseek_v32" else {}
+    folder = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1] | most_keys)
     llm, oracle = open_llm(folder, quantization="fp8", kv_cache_dtype="fp8"), load_oracle(folder)
     (result,) = run(llm, [prompt := random_ids(200)], exactly(1, prompt_logprobs=0))
     ours = torch.tensor(
@@ -219,11 +221,32 @@ def test_published_configs_give_the_parameters_that_transformers_counts_or_a_ref
         ("qwen3_5_text", {"layer_types": ["mamba"] * 3}, "layer_types"),
         ("deepseek_v3", {"n_group": 3}, "n_group"),
         ("deepseek_v3", {"scoring_func": "tanh"}, "scoring_func"),
+        ("deepseek_v32", {"index_head_dim": 64}, "index_head_dim"),
+        ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("nemotron_h", {"hybrid_override_pattern": "M-X*"}, "hybrid_override_pattern"),
+        ("nemotron_h", {"time_step_limit": [0.0, 5.0]}, "time_step_limit"),
+        ("ministral3", {"rope_parameters": {"rope_theta": 1e6}}, "llama_4_scaling_beta"),
     ],
 )
 def test_setting_that_cannot_be_honoured_is_refused_by_name(family, changes, named):
     with pytest.raises(EveryflopError, match=named):
         spec_from_config(Fields(tiny_settings(family, model_type=family, **changes)))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "fields", "nearest"),
+    [
+        ("Qwen2MoeForCausalLM", {}, "Qwen3MoeForCausalLM"),
+        ("Gemma3nForConditionalGeneration", {}, "Gemma3ForCausalLM"),
+        ("KimiLinearForCausalLM", {"kv_lora_rank": 512}, "DeepseekV3ForCausalLM"),
+        ("JambaForCausalLM", {"mamba_d_state": 16, "num_experts": 16}, "NemotronHForCausalLM"),
+        ("FalconForCausalLM", {}, "LlamaForCausalLM"),
+    ],
+)
+def test_refusal_names_the_architecture_and_the_nearest_that_runs(architecture, fields, nearest):
+    with pytest.raises(EveryflopError, match=f"{architecture}.*nearest that runs is {nearest}"):
+        spec_from_config(Fields({"architectures": [architecture], "model_type": "other"} | fields))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -41,6 +41,7 @@ MODELS = {
     "deepseek_v3": ("deepseek_v3", {}, WITH_EXPERTS),
     "qwen3_5": ("qwen3_5_text", {}, DENSE),
     "qwen3_5_moe": ("qwen3_5_moe_text", {}, WITH_EXPERTS),
+    "deepseek_v32": ("deepseek_v32", {}, [sizes(2, 2)]),
     "gpt2": ("gpt2", {}, [sizes(2, 2)]),
     "opt": ("opt", {"tie_word_embeddings": True}, [sizes(2, 2)]),
     "glm4": ("glm4", {}, [sizes(4)]),

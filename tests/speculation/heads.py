@@ -127,7 +127,7 @@ def dflash(folder, **options):
 def own_head(folder, family):
     from transformers.modeling_layers import MtpLayer
 
-    model, is_deepseek = save_tiny_model(folder / "model", family), family == "deepseek_v3"
+    model, is_deepseek = save_tiny_model(folder / "model", family), not family.startswith("qwen")
     target = load_oracle(model)
     body, last = target.model, len(target.model.layers) - 1
     index = last if is_deepseek else target.config.layer_types.index("full_attention")
@@ -152,7 +152,7 @@ def own_head(folder, family):
         for _ in range(count):
             embedded, positions = body.embed_tokens(torch.tensor([tokens])), torch.arange(len(tokens))[None]
             embedded[:, 0] *= not is_deepseek
-            turns = body.rotary_emb(embedded, positions if is_deepseek else positions.expand(3, 1, -1))
+            turns = body.rotary_emb(embedded, positions.expand(3, 1, -1) if "qwen3_5" in family else positions)
             mask = torch.full((len(tokens),) * 2, -torch.inf).triu(1)[None, None]
             out = head(embedded, states, turns, mask, positions, None)[:, -1:]
             found.append(target.lm_head(out)[0, 0])
@@ -204,6 +204,8 @@ HEADS = {
     "qwen3.5": lambda folder: own_head(folder, "qwen3_5_text"),
     "qwen3.5 moe": lambda folder: own_head(folder, "qwen3_5_moe_text"),
     "deepseek v3": lambda folder: own_head(folder, "deepseek_v3"),
+    "qwen3-next": lambda folder: own_head(folder, "qwen3_next"),
+    "glm-4.5": lambda folder: own_head(folder, "glm4_moe"),
     "assistant": assistant,
     "assistant with clusters": lambda folder: assistant(
         folder, use_ordered_embeddings=True, num_centroids=16, centroid_intermediate_top_k=4

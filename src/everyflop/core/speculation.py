@@ -15,7 +15,9 @@ LOOKUP_WINDOW = 1 << 15
 
 METHODS = ("ngram", "draft_model", "eagle3", "mtp", "dflash")
 # vLLM also names the prediction heads by their families.
-_ALIASES = {f"{family}_mtp": "mtp" for family in ("deepseek", "qwen3_5", "qwen3_next", "gemma4")}
+_ALIASES = {
+    f"{family}_mtp": "mtp" for family in ("deepseek", "qwen3_5", "qwen3_next", "gemma4", "glm4_moe", "glm4_moe_lite")
+}
 
 
 @dataclass(frozen=True)

@@ -39,23 +39,29 @@ class Latent:
 
     def write(self, x: Tensor, out: Tensor, accumulate: bool, batch: Batch, cache: KVCache) -> None:
         heads, expanded_dim, rank = self.head_matrices.shape
-        plain, folded = self.append(x, batch, cache)
+        compressed = self.compress(x, self.norm, adapter_tiles=batch.adapter_tiles)
+        plain, folded = self._store(compressed, batch, cache)
         self._multiply(folded[..., :rank], plain, batch, for_keys=True)
-        attended = paged_attention(folded, self._with_values(cache), batch.attention, self.scale)
+        attended = self._attend(x, compressed, folded, batch, cache)
         values = x.new_empty(len(x), heads, expanded_dim - self.plain_dim)
         self._multiply(values, attended, batch, for_keys=False)
         self.output.write(values.flatten(1), out, accumulate, batch.adapter_tiles)
 
     def append(self, x: Tensor, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor]:
         """Store the tokens' entries. Returns the queries' plain part, and the folded queries with their rotary part."""
+        return self._store(self.compress(x, self.norm, adapter_tiles=batch.adapter_tiles), batch, cache)
+
+    def _attend(self, x: Tensor, compressed: Tensor, folded: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        return paged_attention(folded, self._with_values(cache), batch.attention, self.scale)
+
+    def _store(self, compressed: Tensor, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor]:
         (heads, _, rank), entry_size = self.head_matrices.shape, cache.keys.shape[3]
-        compressed = self.compress(x, self.norm, adapter_tiles=batch.adapter_tiles)
         queries, entries = compressed[:, :-entry_size], compressed[:, -entry_size:]
         if self.expand_queries is not None:
             queries = self.expand_queries(queries.contiguous(), self.query_norm, adapter_tiles=batch.adapter_tiles)
         queries = queries.unflatten(1, (heads, -1))
         plain, rotary = queries[..., : self.plain_dim], queries[..., self.plain_dim :]
-        folded = x.new_empty(len(x), heads, entry_size)
+        folded = compressed.new_empty(len(compressed), heads, entry_size)
         turns = Turns(self.rotations, batch.rotation_rows, self.interleaved)
         latent_append(
             entries, rotary, folded[..., rank:], self.latent_norm, turns, self._with_values(cache), batch.kv_slots

@@ -36,9 +36,9 @@ class ModelCost:
     def _by_window(self) -> dict[int, tuple[int, int]]:
         """Bytes to read a key, and operations for a query to use it, summed over the layers with each window."""
         totals: dict[int, tuple[int, int]] = {}
-        for mixer in (layer.mixer for layer in self.spec.layers if layer.mixer.flops_per_key):
-            size, flops = totals.get(window := mixer.window or self.spec.max_context, (0, 0))
-            totals[window] = size + mixer.elements_read_per_key * self.kv_element_bytes, flops + mixer.flops_per_key
+        for read in (read for layer in self.spec.layers for read in layer.mixer.reads):
+            size, flops = totals.get(window := read.most or self.spec.max_context, (0, 0))
+            totals[window] = size + read.elements * self.kv_element_bytes, flops + read.flops
         return totals
 
     @cached_property

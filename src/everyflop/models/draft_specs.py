@@ -14,7 +14,9 @@ from everyflop.models.spec import ModelSpec
 
 # Past this, a chain of drafts rarely survives, and a recurrent model's step no longer fits attention's short tiles.
 MAX_CHAIN = 7
-OWN_HEAD_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "deepseek_v3")
+# These store their head as one more layer, and the others under a name of its own.
+HEAD_AS_LAYER_FAMILIES = ("deepseek_v3", "glm4_moe", "glm4_moe_lite")
+OWN_HEAD_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", *HEAD_AS_LAYER_FAMILIES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +107,8 @@ def read_draft_spec(config: Fields, method: str, name: str, target: ModelSpec, t
 def own_head_spec(target: ModelSpec, target_name: str) -> DraftSpec:
     """The multi-token prediction head that a checkpoint stores beside its model. It is shaped like the last layer."""
     if target.family not in OWN_HEAD_FAMILIES:
-        raise ModelError(f"mtp with no model needs Qwen3.5 or DeepSeek V3, and {target_name} is {target.family}.")
+        known = "Qwen3-Next, GLM's expert models, Qwen3.5 or DeepSeek V3"
+        raise ModelError(f"mtp with no model needs {known}, and {target_name} is {target.family}.")
     attention = next(layer.mixer for layer in reversed(target.layers) if layer.mixer.paged)
     model = replace(target, layers=(replace(target.layers[-1], mixer=attention),))
     return DraftSpec(kind="mtp", model=model, draft_vocab_size=target.vocab_size)
@@ -113,7 +116,8 @@ def own_head_spec(target: ModelSpec, target_name: str) -> DraftSpec:
 
 def own_head_marker(target: ModelSpec) -> str:
     """The name of a tensor that a checkpoint has only if it has its head."""
-    return f"model.layers.{len(target.layers)}.enorm.weight" if target.family == "deepseek_v3" else "mtp.norm.weight"
+    as_layer = target.family in HEAD_AS_LAYER_FAMILIES
+    return f"model.layers.{len(target.layers)}.enorm.weight" if as_layer else "mtp.norm.weight"
 
 
 def default_taps(layers: int) -> tuple[int, ...]:

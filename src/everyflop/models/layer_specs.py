@@ -35,6 +35,14 @@ class RopeSpec:
         return self.original_length if self.kind == "longrope" else None
 
 
+class KeyRead(NamedTuple):
+    """What a query reads of each of up to `most` keys, and the operations that it spends on one."""
+
+    most: int | None
+    elements: int
+    flops: int
+
+
 class QueryGain(NamedTuple):
     """Queries are multiplied by 1 + `rate` * log(1 + position // `period`), counted from `first_position`."""
 
@@ -93,6 +101,11 @@ class _Mixer:
         """The least that one query spends on one key."""
         return 0
 
+    @property
+    def reads(self) -> tuple[KeyRead, ...]:
+        """Each pass that a query makes over its keys."""
+        return (KeyRead(self.window, self.elements_read_per_key, self.flops_per_key),) if self.flops_per_key else ()
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(_Mixer):
@@ -138,6 +151,14 @@ class AttentionSpec(_Mixer):
         return 4 * self.heads * self.head_dim
 
 
+class IndexerSpec(NamedTuple):
+    """Its `heads` score a cached key of `size` for each token, and attention reads only the `kept` best tokens."""
+
+    heads: int
+    size: int
+    kept: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class LatentSpec(_Mixer):
     """All heads expand their keys and values from one cached vector. A key is `plain_dim` values, then rotated ones."""
@@ -152,6 +173,7 @@ class LatentSpec(_Mixer):
     biased: bool = False
     # Rotated pairs are neighbours, not halves.
     interleaved: bool = True
+    indexer: IndexerSpec | None = None
 
     @property
     def head_counts(self) -> tuple[int, int]:
@@ -159,11 +181,18 @@ class LatentSpec(_Mixer):
 
     @property
     def paged(self) -> Shapes:
-        return ((1, self.latent_rank + self.rope.dims),)
+        return (1, self.latent_rank + self.rope.dims), *([(1, self.indexer.size)] if self.indexer else [])
 
     @property
     def flops_per_key(self) -> int:
         return 2 * self.heads * (self.plain_dim + self.rope.dims + self.value_dim)
+
+    @property
+    def reads(self) -> tuple[KeyRead, ...]:
+        if (indexer := self.indexer) is None:
+            return super().reads
+        scoring = KeyRead(None, indexer.size, 2 * indexer.heads * indexer.size)
+        return scoring, KeyRead(indexer.kept, self.latent_rank + self.rope.dims, self.flops_per_key)
 
 
 @dataclass(frozen=True, kw_only=True)

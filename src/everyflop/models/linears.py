@@ -71,6 +71,15 @@ def latent_linears(spec: LatentSpec, hidden: int, layer: str) -> tuple[LinearSpe
     )
 
 
+def indexer_linears(spec: LatentSpec, hidden: int, layer: str) -> tuple[LinearSpec, ...]:
+    """For the index queries, the index key, and the heads' weights."""
+    if not (spec.indexer and spec.query_rank):
+        return ()
+    name, (heads, size, _) = f"{layer}.self_attn.indexer", spec.indexer
+    queries = _linear(name, {"wq_b": heads * size}, spec.query_rank)
+    return queries, _linear(name, {"wk": size}, hidden), _linear(name, {"weights_proj": heads}, hidden)
+
+
 def delta_linears(spec: DeltaSpec, hidden: int, layer: str) -> tuple[LinearSpec, ...]:
     name, value_size = f"{layer}.linear_attn", spec.value_heads * spec.value_dim
     parts = {"in_proj_qkv": spec.channels, "in_proj_z": value_size}
@@ -157,7 +166,7 @@ def mixer_linears(spec: MixerSpec, hidden: int, layer: str) -> tuple[LinearSpec,
         case AttentionSpec():
             return attention_linears(spec, hidden, layer)
         case LatentSpec():
-            return latent_linears(spec, hidden, layer)
+            return latent_linears(spec, hidden, layer) + indexer_linears(spec, hidden, layer)
         case DeltaSpec():
             return delta_linears(spec, hidden, layer)
         case MambaSpec():

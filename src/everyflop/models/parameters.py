@@ -49,6 +49,9 @@ def activation_values(spec: ModelSpec) -> int:
         mixer = 2 * max((linear_spec.rows for linear_spec in mixer_linears(layer.mixer, hidden, "")), default=0)
         if isinstance(layer.mixer, LatentSpec):
             mixer += 2 * layer.mixer.heads * layer.mixer.elements_read_per_key
+            if indexer := layer.mixer.indexer:
+                # Two copies of the chosen slots, in int32.
+                mixer += 3 * indexer.heads * indexer.size + 4 * indexer.kept
         feeds = 3 * layer.mlp.width if layer.mlp else 0
         if experts := layer.experts:
             feeds += experts.active * (3 * experts.width + 2 * hidden) + 3 * experts.shared_width

@@ -32,8 +32,6 @@ class ModelSpec:
     centred_norms: bool = False
     # Those of a table of learned positions, which is added to the embeddings.
     position_rows: range | None = None
-    # Why `max_context` is less than the config says.
-    context_note: str = ""
     # Added to the stored weights of norms.
     norm_offset: float = 0.0
     # Embeddings are multiplied by the root of their width.

@@ -71,10 +71,7 @@ def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) ->
 
 def choose_max_length(config: EngineConfig, spec: ModelSpec) -> int:
     if (config.max_model_len or 0) > spec.max_context:
-        lengths = f"max_model_len is {config.max_model_len:,} and the model's context is {spec.max_context:,}."
-        raise ModelError(f"{lengths} {spec.context_note}".strip())
-    if spec.context_note and not config.max_model_len:
-        log.warning(f"The context is {spec.max_context:,} tokens. {spec.context_note}")
+        raise ModelError(f"max_model_len is {config.max_model_len:,} and the model's context is {spec.max_context:,}.")
     return config.max_model_len or spec.max_context
 
 

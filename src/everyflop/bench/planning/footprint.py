@@ -112,16 +112,18 @@ class Footprint:
 
     def kv_bytes(self, context: int, tp: int = 1) -> int:
         """What one sequence keeps. A layer with a window keeps only the window."""
-        return sum(self._layers_kv_bytes(mixer, context, tp) for mixer in self.mixers if mixer.paged)
+        kept = ((mixer, mixer.window, mixer.elements_read_per_key) for mixer in self.mixers if mixer.paged)
+        return sum(self._layers_kv_bytes(*each, context, tp) for each in kept)
 
     def kv_read_bytes(self, context: int, tp: int = 1) -> int:
         """What a sequence's next token reads: more, where layers share a cache."""
-        return sum(self._layers_kv_bytes(mixer, context, tp) for mixer in self.mixers)
+        reads = ((mixer, read.most, read.elements) for mixer in self.mixers for read in mixer.reads)
+        return sum(self._layers_kv_bytes(*each, context, tp) for each in reads)
 
-    def _layers_kv_bytes(self, mixer: MixerSpec, context: int, tp: int) -> int:
+    def _layers_kv_bytes(self, mixer: MixerSpec, most: int | None, elements: int, context: int, tp: int) -> int:
         # With more GPUs than KV heads, each head is stored more than once.
-        copies, keys = max(tp // (mixer.head_counts or (1, 1))[1], 1), min(context, mixer.window or context)
-        return self.mixers[mixer] * copies * keys * mixer.elements_read_per_key * self.kv_element_bytes
+        copies, keys = max(tp // (mixer.head_counts or (1, 1))[1], 1), min(context, most or context)
+        return self.mixers[mixer] * copies * keys * elements * self.kv_element_bytes
 
     def ceilings(self, gpu: Datasheet, tp: int = 1) -> Ceilings:
         """Of all the GPUs together. The rate for narrow linear layers stands in the FP8 slot, whatever their format."""

@@ -30,7 +30,7 @@ def paged_batch_reference(
     sequences = Sequences(np.arange(len(q), dtype=np.int32), counts, ends - counts)
     plan = AttentionPlan(sequences, page_table, page_table[:0], page_table[:0])
     present = torch.arange(tokens, device=q.device) >= tokens - lengths[:, None]
-    out = q.new_zeros(q.shape, dtype=torch.float32)
+    out = q.new_zeros(*q.shape[:3], cache.values.shape[3], dtype=torch.float32)
     out[present] = paged_attention_reference(q[present].float(), cache, plan, scale, window, sinks=sinks)
     return out
 
@@ -75,6 +75,7 @@ def paged_batch(
     scale: float,
     window: int | None,
     sinks: Tensor | None = None,
+    repeatable: bool = False,
 ) -> Tensor:
     """`q` is [batch, tokens, heads, head_dim]: the last `tokens` of each sequence, whose keys are already stored."""
     batch, tokens, heads, head_dim = q.shape
@@ -91,7 +92,7 @@ def paged_batch(
     whole_tiles, capacity = batch * triton.cdiv(tokens, tile_tokens), page_table.shape[1] * page_size
     # Lengths may be uneven, so take all the splits that the kernel has buffers for: twice the spare tiles.
     most_splits = min(2 * planner.spare_tiles // whole_tiles, capacity // MIN_SPLIT_CONTEXT, MAX_SPLITS)
-    splits = 1 if is_long else max(1, most_splits)
+    splits = 1 if is_long or repeatable else max(1, most_splits)
     tiles = lengths.new_empty(whole_tiles * splits, TILE_FIELDS)
     # Each call has counters of its own, since callers may run it on several streams at once.
     groups = heads // planner.group
@@ -103,9 +104,11 @@ def paged_batch(
 
     unread = Sequences(*np.zeros((3, 0), np.int32))
     plan = AttentionPlan(
-        unread, page_table, *((tiles[:0], tiles) if is_long else (tiles, tiles[:0])), counters=counters
+        unread, page_table, *((tiles[:0], tiles) if is_long else (tiles, tiles[:0])), repeatable, counters
     )
-    out = paged_attention(q.flatten(0, 1).contiguous(), cache, plan, scale, window, sinks=sinks).view(q.shape)
+    out = paged_attention(q.flatten(0, 1).contiguous(), cache, plan, scale, window, sinks=sinks).unflatten(
+        0, (batch, tokens)
+    )
     if tokens > 1:
         absent = torch.arange(tokens, device=q.device) < tokens - lengths[:, None]
         out.masked_fill_(absent[:, :, None, None], 0)

@@ -23,6 +23,7 @@ class HeadLayout(NamedTuple):
     kv_parts: int = 2
     # Rotated pairs are neighbours, not halves.
     interleaved: bool = False
+    stores_values: bool = True
 
     def query_heads(self, qkv: Tensor, cache: KVCache) -> int:
         _, kv_heads, _, head_dim = cache.keys.shape
@@ -70,7 +71,8 @@ def rope_append_reference(
             kv_slots, keys, values = kv_slots[real], keys[real], values[real]
         pages, offsets = kv_slots // page_size, kv_slots % page_size
         cache.keys[pages, :, offsets] = to_cache_type(keys, cache.key_scale, cache.keys.dtype)
-        cache.values[pages, :, offsets] = to_cache_type(values, cache.value_scale, cache.values.dtype)
+        if layout.stores_values:
+            cache.values[pages, :, offsets] = to_cache_type(values, cache.value_scale, cache.values.dtype)
     return queries.to(qkv.dtype).contiguous()
 
 
@@ -113,6 +115,7 @@ def _rope_append_kernel(
     GATED: tl.constexpr,
     KV_PARTS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    STORES_VALUES: tl.constexpr,
     NORMS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     BLOCK_REST: tl.constexpr,
@@ -121,7 +124,7 @@ def _rope_append_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    is_head = heads < HEADS + (2 * KV_HEADS if KV_PARTS else 0)
+    is_head = heads < HEADS + ((2 if STORES_VALUES else 1) * KV_HEADS if KV_PARTS else 0)
     is_query = heads < HEADS
     is_value = heads >= HEADS + KV_HEADS
     pairs = tl.arange(0, BLOCK_HALF)[None, :]

@@ -51,7 +51,7 @@ FAMILIES = {
         "DeepseekV3ForCausalLM", deepseek.deepseek_v3, "DeepSeek-V3, R1", "experts, latent attention"
     ),
     "deepseek_v32": Family(
-        "DeepseekV32ForCausalLM", deepseek.deepseek_v32, "DeepSeek-V3.2", "experts, latent attention, 2,048 tokens"
+        "DeepseekV32ForCausalLM", deepseek.deepseek_v32, "DeepSeek-V3.2", "experts, sparse latent attention"
     ),
     "gemma2": Family("Gemma2ForCausalLM", gemma.gemma2, "Gemma 2", "dense, windows, capped scores"),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma.gemma3, "Gemma 3", "dense, windows"),

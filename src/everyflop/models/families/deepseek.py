@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from everyflop.models.families.common import layer_count, read_mlp, read_model, read_qwen_experts
 from everyflop.models.fields import Fields
-from everyflop.models.layer_specs import ExpertSpec, LatentSpec, LayerSpec, MixerSpec
+from everyflop.models.layer_specs import ExpertSpec, IndexerSpec, LatentSpec, LayerSpec, MixerSpec
 from everyflop.models.rope_config import read_rope, rope_fields, yarn_gain
 from everyflop.models.spec import ModelSpec
 
 MAX_LATENT_RANK = 512
 MAX_PART_DIM = 256
+MAX_INDEX_HEADS, MAX_KEPT_KEYS = 128, 16_384
 
 
 def deepseek_v2(config: Fields) -> ModelSpec:
@@ -23,21 +24,27 @@ def deepseek_v2(config: Fields) -> ModelSpec:
 
 
 def deepseek_v3(config: Fields) -> ModelSpec:
-    experts = sigmoid_experts(config.with_defaults(n_group=8, topk_group=4, routed_scaling_factor=2.5))
-    layers = with_first_dense(config, read_latent(config, config.flag("rope_interleave", True)), experts, 3)
-    return replace(read_model(config, layers), unused_tensors=prediction_layers(config))
+    return _v3_model(config, read_latent(config, config.flag("rope_interleave", True)))
 
 
 def deepseek_v32(config: Fields) -> ModelSpec:
-    """Its indexer picks the `index_topk` best keys for each query. Up to that length it picks all, and need not run."""
-    config.choice("rope_interleave", (True,), True)
-    spec, keys = deepseek_v3(config), config.count("index_topk", 2048)
-    indexers = (f"model.layers.{index}.self_attn.indexer." for index in range(len(spec.layers)))
-    spec = replace(spec, unused_tensors=(*spec.unused_tensors, *indexers))
-    if keys >= spec.max_context:
-        return spec
-    note = "Past that length DeepSeek V3.2's attention is sparse, which is not supported."
-    return replace(spec, max_context=keys, context_note=note)
+    latent = read_latent(config, config.choice("rope_interleave", (True,), True))
+    if not latent.query_rank or latent.rope.switch_length:
+        config.refuse("rope_parameters" if latent.query_rank else "q_lora_rank", "the indexer cannot work with that")
+    # Were an index key wider than an entry, the entries would have gaps between their pages.
+    widest = min(MAX_PART_DIM, latent.latent_rank + latent.rope.dims)
+    indexer = IndexerSpec(
+        heads=config.count("index_n_heads", 64, most=MAX_INDEX_HEADS),
+        size=config.count("index_head_dim", 128, least=latent.rope.dims, most=widest),
+        kept=config.count("index_topk", 2048, most=MAX_KEPT_KEYS),
+    )
+    return _v3_model(config, replace(latent, indexer=indexer))
+
+
+def _v3_model(config: Fields, latent: LatentSpec) -> ModelSpec:
+    experts = sigmoid_experts(config.with_defaults(n_group=8, topk_group=4, routed_scaling_factor=2.5))
+    spec = read_model(config, with_first_dense(config, latent, experts, 3))
+    return replace(spec, unused_tensors=prediction_layers(config))
 
 
 def sigmoid_experts(config: Fields) -> ExpertSpec:

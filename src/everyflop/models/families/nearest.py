@@ -7,7 +7,7 @@ from everyflop.models.families import FAMILIES, MULTIMODAL
 from everyflop.models.fields import Fields
 
 # Of two names without their endings. Below this, the likeness is chance.
-_LEAST_LIKENESS = 0.65
+_LEAST_LIKENESS = 0.75
 # The first row with a field that the config sets decides.
 _BY_FIELD = (
     ("deepseek_v3", ("kv_lora_rank",)),

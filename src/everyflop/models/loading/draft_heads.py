@@ -12,7 +12,7 @@ from everyflop.layers.linear import Linear
 from everyflop.layers.weights import Weight
 from everyflop.models.decoder import Decoder
 from everyflop.models.draft_heads import Assistant, DFlash, DraftHead, Eagle3, PredictionHead
-from everyflop.models.draft_specs import DraftSpec
+from everyflop.models.draft_specs import HEAD_AS_LAYER_FAMILIES, DraftSpec
 from everyflop.models.linears import LinearSpec
 from everyflop.models.loading.checkpoint import Checkpoint, DummyCheckpoint
 from everyflop.models.loading.loader import Loader
@@ -68,7 +68,7 @@ class _HeadLoader(Loader):
         )
 
     def prediction_head(self) -> PredictionHead:
-        is_deepseek, own = self.spec.family == "deepseek_v3", f"model.layers.{len(self._target.spec.layers)}"
+        is_deepseek, own = self.spec.family in HEAD_AS_LAYER_FAMILIES, f"model.layers.{len(self._target.spec.layers)}"
         if is_deepseek:
             layer, names = own, [f"{own}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
         else:

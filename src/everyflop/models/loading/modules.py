@@ -97,6 +97,13 @@ class ModuleLoader:
         weight = weight or self.weight(linear_spec)
         return Linear(weight, self.bias(linear_spec), linear_spec.gated, self.bank(linear_spec), linear_spec.name)
 
+    def unrounded(self, linear_spec: LinearSpec) -> Linear:
+        """A router is small and its errors are costly, so it is quantised only if it was stored so."""
+        if self.stored_as and is_quantized(self.checkpoint, linear_spec.name):
+            return self.linear(linear_spec)
+        values = self.tensor(f"{linear_spec.name}.weight", linear_spec.rows, linear_spec.columns)
+        return self.linear(linear_spec, self.dense(values))
+
     def dense(self, values: Tensor) -> DenseWeight:
         return DenseWeight(values, self.options.repeatable)
 

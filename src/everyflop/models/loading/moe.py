@@ -14,7 +14,6 @@ from everyflop.kernels.elementwise.norm import Norm
 from everyflop.kernels.moe.expert_weights import RUN, ExpertWeights, pack_codes
 from everyflop.kernels.moe.gating import Gating
 from everyflop.kernels.moe.routing import Routing, Rule
-from everyflop.layers.linear import Linear
 from everyflop.layers.mlp import GatedMlp, UngatedMlp
 from everyflop.layers.moe import ExpertLinear, Experts
 from everyflop.layers.moe_variants import InputWeighedExperts, UngatedExperts
@@ -31,7 +30,6 @@ from everyflop.models.loading.checkpoint import DummyCheckpoint
 from everyflop.models.loading.modules import ModuleLoader
 from everyflop.models.loading.quantized.blocks import pack_experts
 from everyflop.models.loading.quantized.matrix import Matrix, form_of, join, same_order, scale_values
-from everyflop.models.loading.quantized.reading import is_quantized
 from everyflop.models.loading.stacked_checkpoint import StackedCheckpoint, has_stacks
 
 # Experts are repacked together up to this many weights: few launches, and little memory beside the model.
@@ -67,23 +65,15 @@ def load_experts(loader: ModuleLoader, layer_name: str, spec: ExpertSpec, norm: 
         build = partial(UngatedExperts, activation=spec.activation, latent=latent)
     return build(
         norm,
-        replace(_unrounded(loader, router), name=usual_name),
+        replace(loader.unrounded(router), name=usual_name),
         Routing(rule, held, correction, expert_scale),
         *_routed(loader, layer_name, spec, held),
         router_norm=router_norm,
         shared=shared,
-        shared_gate=_unrounded(loader, shared_gate[0]) if shared_gate else None,
+        shared_gate=loader.unrounded(shared_gate[0]) if shared_gate else None,
         repeatable=loader.options.repeatable,
         name=layer_name,
     )
-
-
-def _unrounded(loader: ModuleLoader, linear_spec: LinearSpec) -> Linear:
-    """A router is small and its errors are costly, so it is quantised only if it was stored so."""
-    if loader.stored_as and is_quantized(loader.checkpoint, linear_spec.name):
-        return loader.linear(linear_spec)
-    values = loader.tensor(f"{linear_spec.name}.weight", linear_spec.rows, linear_spec.columns)
-    return loader.linear(linear_spec, loader.dense(values))
 
 
 def _routed(loader: ModuleLoader, layer_name: str, spec: ExpertSpec, held: range) -> tuple[ExpertLinear, ExpertLinear]:
