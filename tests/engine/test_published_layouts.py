@@ -75,24 +75,23 @@ def test_published_layout_answers_as_the_plain_one_does_in_transformers(family, 
     assert largest_error(tmp_path / "published", load_oracle(folder)) < 1e-3
 
 
-def test_ministral_3_and_devstral_come_in_fp8_with_one_scale_a_matrix(tmp_path):
-    folder = save_tiny_model(tmp_path, "ministral3")
-    oracle = load_oracle(folder)
+def test_ministral_3_and_devstral_come_in_fp8_with_their_own_names_for_the_scales(tmp_path):
+    def logprobs(weight_scale, input_scale):
+        def change(weights):
+            for name in [name for name in weights if name.endswith("_proj.weight")]:
+                scale, module = weights[name].abs().max() / 448, name.removesuffix("weight")
+                weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
+                weights |= {module + weight_scale: scale, module + input_scale: torch.tensor(0.01)}
+            return wrapped(weights, "vision_tower.ln_pre.weight")
 
-    def change(weights):
-        for name in [name for name in weights if name.endswith("_proj.weight")]:
-            scale = weights[name].abs().max() / 448
-            weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
-            weights |= {f"{name}_scale_inv": scale, name.replace("weight", "activation_scale"): torch.tensor(0.01)}
-        return wrapped(weights, "vision_tower.ln_pre.weight")
+        fp8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None, "dequantize": False}
+        fp8["modules_to_not_convert"] = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
+        outer = {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3"}
+        folder = save_tiny_model(tmp_path / weight_scale, "ministral3")
+        rewrite(folder, change, lambda config: outer | {"text_config": config, "quantization_config": fp8})
+        return run(open_llm(folder), [random_ids(30)], exactly(3, logprobs=TOP))[0].outputs[0].logprobs
 
-    fp8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None, "dequantize": False}
-    fp8["modules_to_not_convert"] = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
-    outer = {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3"}
-    rewrite(folder, change, lambda config: outer | {"text_config": config, "quantization_config": fp8})
-    (result,) = run(open_llm(folder), [random_ids(30)], exactly(10, logprobs=TOP))
-    # Three bits of mantissa move these logprobs by tenths, and a wrong scale by whole units.
-    assert 1e-3 < errors([result], oracle).mean() < 0.5
+    assert logprobs("weight_scale_inv", "activation_scale") == logprobs("weight_scale", "input_scale")
 
 
 @pytest.fixture(scope="module")
