@@ -175,6 +175,7 @@ def test_special_tokens_are_added_and_cut_as_in_vllm(llama):
     assert prompt(truncate_prompt_tokens=3, truncation_side="right") == whole[:3]
     assert prompt(truncate_prompt_tokens=3, truncation_side="left") == whole[-3:]
     assert prompt(truncate_prompt_tokens=3) == [whole[0], *whole[-2:]]
+    assert prompt(truncate_prompt_tokens=1) == whole[:1]
     assert len(prompt(prompt="a " * 5000, truncate_prompt_tokens=-1, max_tokens=96)) == 4000
     assert llama.exchange(Chat, {"messages": USER, "add_special_tokens": True}).job.prompts[0][:2] == [1, 1]
     assert detokenize(llama.model, DetokenizeRequest(whole)) == {"prompt": "<s> the hat is"}

@@ -64,8 +64,8 @@ def encode_truncated(
     tokens = _first_tokens(tokenizer, text, kept) if side == "right" else _last_tokens(tokenizer, text, kept)
     if not add_special_tokens:
         return truncated(tokens, kept, side)
-    if side is None and (room := kept - len(tokenizer.framed([]))) > 0:
-        tokens = tokens[-room:]
+    if side is None and (room := kept - len(tokenizer.framed([]))) >= 0:
+        tokens = tokens[-room:] if room else []
     return truncated(tokenizer.framed(tokens), kept, side)
 
 
