@@ -24,5 +24,5 @@ if __name__ == "__main__":
         sys.argv = ["convert", *shlex.split(job)]
         try:
             converter.main()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             print(f"{job}: {error!r}")

@@ -113,7 +113,7 @@ def test_parts_that_are_missing_renamed_or_of_another_model(model, parts, tmp_pa
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
-        ({"general.architecture": "rwkv7"}, "general.architecture is 'rwkv7'; supported: llama"),
+        ({"general.architecture": "rwkv7"}, "general.architecture is 'rwkv7'; the nearest that runs is llama, of"),
         ({"general.type": "adapter"}, "holds no language model"),
         ({"llama.block_count": 2_000_000_000}, "llama.block_count is 2000000000"),
         ({"llama.embedding_length": None}, "llama.embedding_length is missing"),

@@ -30,15 +30,27 @@ AS_PUBLISHED = {
     "gpt_oss": {"rope_parameters": STRETCHED | {"rope_type": "yarn", "truncate": False}},
     "deepseek_v2": {"rope_parameters": DEEPSEEK_YARN},
     "deepseek_v3": {"rope_parameters": DEEPSEEK_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": False, "n_inner": None, "n_ctx": 512},
+    "gemma2": {"query_pre_attn_scalar": 16, "layer_types": None, "tie_word_embeddings": True},
+    **{key: {"mamba_head_dim": 16, "hybrid_override_pattern": "ME*EM"} for key in ("nemotron_h", "nemotron_latent")},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
+    "glm": {"head_dim": 16, "rms_norm_eps": 1e-5, "seq_length": 512},
+    "llama4": {"attention_chunk_size": 8192, "floor_scale": 8192},
     **{name: {"mtp_num_hidden_layers": 0} for name in ("qwen3_5", "qwen3_5_moe")},
 }
-FAMILIES = {name: (family, settings | AS_PUBLISHED.get(name, {})) for name, (family, settings) in MODELS.items()} | {
+NOT_CONVERTED = ("opt", "ministral", "gemma4_unified")
+FAMILIES = {
+    name: (family, settings | AS_PUBLISHED.get(name, {}))
+    for name, (family, settings) in MODELS.items()
+    if name not in NOT_CONVERTED
+} | {
     "llama": ("llama", {"rope_parameters": LLAMA_3, "attention_bias": True, "mlp_bias": True}),
     "mistral": ("mistral", {"head_dim": 32}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "tie_word_embeddings": True}),
     "phi3": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 128, "sliding_window": 30}),
     "qwen2": ("qwen2", {"rope_parameters": STRETCHED | {"rope_type": "yarn"}}),
     "qwen3": ("qwen3", {}),
+    "nemotron_dense": ("nemotron_h", {"mamba_head_dim": 16, "hybrid_override_pattern": "M-*-M"}),
 }
 JOINS = dict.fromkeys(("llama", "qwen2", "qwen3"), "--fuse-qkv")
 JOINS["qwen3_5_moe"] = "--fuse-gate-up-exps"
@@ -50,7 +62,7 @@ def converted(tmp_path_factory):
     root, jobs = tmp_path_factory.mktemp("converted"), []
     for name, (family, settings) in FAMILIES.items():
         folder = save_tiny_model(root / name, family, **settings)
-        extra = "--no-mtp" if family.startswith("qwen3_5") else ""
+        extra = "--no-mtp" if family.startswith(("qwen3_5", "qwen3_next", "glm4_moe", "deepseek_v32")) else ""
         forms = {"f32": "--outtype f32", "q8_0": f"--outtype q8_0 {JOINS.get(name, '')}"}
         forms |= {"joined": f"--outtype f32 {JOINS[name]}"} if name in JOINS else {}
         jobs += [f"{folder} --outfile {root}/{name}-{form}.gguf {flags} {extra}" for form, flags in forms.items()]

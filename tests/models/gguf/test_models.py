@@ -7,6 +7,8 @@ import torch
 
 from everyflop.bench.planning.footprint import read_footprint
 from everyflop.frontend.tokenizer import load_tokenizer
+from everyflop.layers.host_weights import HostExperts, HostWeight
+from everyflop.layers.parts import find_parts
 from everyflop.layers.weights import GgufWeight, PackedWeight
 from everyflop.models.config import read_spec
 from everyflop.models.decoder import decoder_cost
@@ -15,7 +17,7 @@ from everyflop.models.loading.opening import open_checkpoint
 from everyflop.models.quantization import movable_bytes, weight_bytes
 from tests.engine.common import exactly, open_llm, random_ids, run, tokens
 from tests.engine.test_families import TOP, errors
-from tests.models.gguf.files import logprob_errors, write_model
+from tests.models.gguf.files import logprob_errors, own_logprobs, write_model
 from tests.oracle import all_logprobs, load_oracle
 
 DENSE = {
@@ -111,6 +113,12 @@ def test_an_f16_file_runs_in_the_type_that_rounds_nothing(tmp_path, origin, dtyp
 def test_chat_is_tokenised_as_by_the_original(dense):
     chat = [{"role": "user", "content": "<think> that is the  end,\n\nof it 🙂"}]
     assert load_tokenizer(dense).encode_chat(chat) == load_tokenizer(dense.parent).encode_chat(chat)
+
+
+def test_weights_in_host_memory_give_the_same_answer(model):
+    on_device, offloaded = (open_llm(model, dtype="bfloat16", cpu_offload_gb=size) for size in (0, 3e-4))
+    assert any(find_parts(offloaded.engine.runner.decoder, HostExperts | HostWeight))
+    assert torch.equal(own_logprobs(on_device)[1], own_logprobs(offloaded)[1])
 
 
 def test_dummy_weights_take_the_files_types(experts):

@@ -12,10 +12,11 @@ from torch import Tensor
 from everyflop.core.errors import ModelError
 from everyflop.core.ggml_types import BLOCK_TYPES
 from everyflop.models.gguf.file import open_gguf
-from everyflop.models.gguf.names import Source, find_source, model_name, own_name, split_layer
+from everyflop.models.gguf.names import BY_KEY_HEAD, Source, find_source, model_name, own_name, split_layer
 from everyflop.models.layer_specs import AttentionSpec, DeltaSpec, LatentSpec
 from everyflop.models.loading.checkpoint import Checkpoint, Select, check_finite
 from everyflop.models.loading.quantized.blocks import BlockMatrix
+from everyflop.models.loading.quantized.matrix import sort_pieces
 from everyflop.models.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ EXPANDED_AT_ONCE = 1 << 24
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # llama.cpp rotates neighbouring dimensions of these architectures' heads, and the kernels rotate the two halves.
 _INTERLEAVED = ("llama", "mistral3", "smollm3")
+# These have their value heads in another order.
+_TILED = ("qwen35", "qwen35moe")
 # The config has read the first, and the others are of a vision or audio tower.
 _NOT_WEIGHTS = ("rope_", "v.", "mm.", "a.")
 
@@ -34,7 +37,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path, spec: ModelSpec, device: torch.device) -> None:
         self.device = device
         self._file, self._spec = open_gguf(path), spec
-        self._interleaved = self._file.metadata.get("general.architecture") in _INTERLEAVED
+        self._architecture = self._file.metadata.get("general.architecture")
         self._unread = {name for name in self._file.tensors if self._is_needed(name)}
 
     def __contains__(self, name: str) -> bool:
@@ -52,7 +55,8 @@ class GgufCheckpoint(Checkpoint):
         if suffix == "column_order" and (order := self._column_order(module)) is not None:
             return order.argsort().int()
         if suffix == "qweight":
-            return self._in_model_order(module, torch.from_numpy(self._source(f"{module}.weight").stored.read()))
+            source = self._source(f"{module}.weight")
+            return self._in_model_order(module, source, torch.from_numpy(source.stored.read()))
         return self._values(name, torch.float32)
 
     def stored_dtype(self, name: str) -> torch.dtype:
@@ -61,13 +65,16 @@ class GgufCheckpoint(Checkpoint):
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, select: Select | None = None) -> Tensor:
         # Vectors are changed before they are rounded.
         value = self._values(name, dtype if len(shape) == 2 else torch.float32)
-        # The file drops sides of length 1.
+        # The file drops sides of length 1, and folds some vectors.
+        value = value.flatten() if len(shape) == 1 else value
         if [side for side in value.shape if side != 1] != [side for side in shape if side != 1]:
             raise ModelError(
-                f"{own_name(name)} has shape {list(value.shape)}, and the file's sizes imply {list(shape)}."
+                f"{own_name(name, self._spec)} has shape {list(value.shape)}, and the file's sizes imply {list(shape)}."
             )
         value = value.reshape(shape)
-        return check_finite(own_name(name) or name, (self._copy(select(value)) if select else value).to(dtype))
+        return check_finite(
+            own_name(name, self._spec) or name, (self._copy(select(value)) if select else value).to(dtype)
+        )
 
     def unread(self) -> list[str]:
         return sorted(map(model_name, self._unread))
@@ -78,16 +85,13 @@ class GgufCheckpoint(Checkpoint):
             return not name.startswith(_NOT_WEIGHTS)
         # Past the model's layers are those that predict further tokens.
         if int(block) >= len(self._spec.layers):
-            return int(block) >= self._file.metadata.get(self._key("block_count"))
+            return int(block) >= self._file.metadata.get(f"{self._architecture}.block_count")
         shares_cache = self._spec.layers[int(block)].mixer.cache_source is not None
-        return not (shares_cache and rest.startswith(("attn_k", "attn_v")))
-
-    def _key(self, name: str) -> str:
-        return f"{self._file.metadata.get('general.architecture')}.{name}"
+        return not rest.startswith(("indexer.", "attn_k", "attn_v") if shares_cache else "indexer.")
 
     def _source(self, name: str) -> Source:
         if (source := find_source(self._file, self._spec, name)) is None:
-            raise ModelError(f"{self._file.paths[0]} lacks the tensor {own_name(name) or name}.")
+            raise ModelError(f"{self._file.paths[0]} lacks the tensor {own_name(name, self._spec) or name}.")
         self._unread.discard(source.name)
         return source
 
@@ -97,10 +101,12 @@ class GgufCheckpoint(Checkpoint):
         if isinstance(mixer, LatentSpec) and rest == "self_attn.kv_b_proj.weight" and name not in self:
             return self._latent_expansion(name, mixer, dtype)
         source = self._source(name)
-        value = self._in_model_order(name.removesuffix(".weight").removesuffix(".bias"), self._expanded(source, dtype))
+        value = self._in_model_order(
+            name.removesuffix(".weight").removesuffix(".bias"), source, self._expanded(source, dtype)
+        )
         if (order := self._column_order(module)) is not None and value.shape[-1] == len(order):
             value = value[..., order.to(self.device)]
-        if rest == "linear_attn.A_log":
+        if rest.endswith(".A_log"):
             return value.neg().log()
         # The converter has added the offset that these families store their norms without.
         return value - self._spec.norm_offset if rest.endswith("norm.weight") and "linear_attn" not in rest else value
@@ -130,8 +136,12 @@ class GgufCheckpoint(Checkpoint):
         values = self.tensor(name.replace("kv_b", "v_b"), (spec.heads, spec.value_dim, spec.latent_rank), dtype)
         return torch.cat([keys.mT, values], 1).flatten(0, 1)
 
-    def _in_model_order(self, module: str, rows: Tensor) -> Tensor:
+    def _in_model_order(self, module: str, source: Source, rows: Tensor) -> Tensor:
         """Rows of the wrong number are left for the check of the shape."""
+        index, rest = split_layer(module)
+        mixer = None if index is None else self._spec.layers[index].mixer
+        if isinstance(mixer, DeltaSpec) and source.name.split(".")[2] in BY_KEY_HEAD:
+            return _by_key_head(mixer, rest, rows)
         order = self._row_order(module)
         return rows if order is None or len(order) != len(rows) else rows[order.to(rows.device)]
 
@@ -139,10 +149,14 @@ class GgufCheckpoint(Checkpoint):
         """The file's row for each of the model's."""
         index, rest = split_layer(module)
         mixer = None if index is None else self._spec.layers[index].mixer
-        if isinstance(mixer, AttentionSpec) and self._interleaved and rest in ("self_attn.q_proj", "self_attn.k_proj"):
+        if (
+            isinstance(mixer, AttentionSpec)
+            and self._architecture in _INTERLEAVED
+            and rest in ("self_attn.q_proj", "self_attn.k_proj")
+        ):
             heads = mixer.heads if rest == "self_attn.q_proj" else mixer.kv_heads
             return torch.arange(heads * mixer.head_dim).view(heads, -1, 2).mT.flatten()
-        if not isinstance(mixer, DeltaSpec):
+        if not isinstance(mixer, DeltaSpec) or self._architecture not in _TILED:
             return None
         match rest.removeprefix("linear_attn."):
             case "in_proj_b" | "in_proj_a" | "A_log" | "dt_bias":
@@ -157,9 +171,20 @@ class GgufCheckpoint(Checkpoint):
     def _column_order(self, module: str) -> Tensor | None:
         index, rest = split_layer(module)
         mixer = None if index is None or rest != "linear_attn.out_proj" else self._spec.layers[index].mixer
-        if isinstance(mixer, DeltaSpec) and mixer.value_heads > mixer.key_heads:
+        if isinstance(mixer, DeltaSpec) and self._architecture in _TILED and mixer.value_heads > mixer.key_heads:
             return _value_order(mixer, mixer.value_dim)
         return None
+
+
+def _by_key_head(spec: DeltaSpec, module: str, rows: Tensor) -> Tensor:
+    """The module's rows, of a matrix that holds its neighbour's too."""
+    share = spec.value_heads // spec.key_heads
+    is_wide = module.endswith(("qkv", "z"))
+    sizes = (spec.key_dim,) * 2 + (share * spec.value_dim,) * 2 if is_wide else (share, share)
+    if len(rows) != spec.key_heads * sum(sizes):
+        return rows
+    first, second = sort_pieces(rows, sizes).tensor_split([len(rows) - spec.key_heads * sizes[-1]])
+    return (first if module.endswith(("qkv", "b")) else second).contiguous()
 
 
 def _value_order(spec: DeltaSpec, width: int) -> Tensor:
