@@ -5,6 +5,7 @@ import logging
 import pytest
 import torch
 
+from everyflop import LoRARequest
 from everyflop.bench.planning.footprint import read_footprint
 from everyflop.frontend.tokenizer import load_tokenizer
 from everyflop.layers.host_weights import HostExperts, HostWeight
@@ -15,6 +16,7 @@ from everyflop.models.decoder import decoder_cost
 from everyflop.models.loading.loader import load_decoder
 from everyflop.models.loading.opening import open_checkpoint
 from everyflop.models.quantization import movable_bytes, weight_bytes
+from tests.adapters import save_adapter
 from tests.engine.common import exactly, open_llm, random_ids, run, tokens
 from tests.engine.test_families import TOP, errors
 from tests.models.gguf.files import logprob_errors, own_logprobs, write_model
@@ -143,3 +145,18 @@ def test_kernels_under_graphs_are_about_as_close_as_transformers(model, settings
         results = run(llm, [random_ids(70, seed) for seed in range(batch)], exactly(40, logprobs=TOP))
         assert errors(results, exact).mean() <= 1.5 * errors(results, exact, rounded).mean()
     assert llm.engine.info.cuda_graphs
+
+
+@pytest.mark.slow
+def test_an_adapter_and_a_gguf_draft_model_work_beside_a_file(dense, tmp_path):
+    adapter = save_adapter(dense.parent, tmp_path, target_modules=["q_proj", "k_proj", "down_proj"])
+    drafts = {"model": str(dense), "num_speculative_tokens": 2}
+    llm = open_llm(dense, enable_lora=True, speculative_config=drafts)
+    results = run(llm, [random_ids(20)], exactly(8, logprobs=TOP), lora_request=LoRARequest("one", 1, str(adapter)))
+    assert llm.engine.stats().draft_tokens > 0
+    assert errors(results, load_oracle(dense.parent, adapter)).max() < 1e-3
+
+
+def test_a_draft_head_gets_the_whole_embedding(experts):
+    expected = load_oracle(experts.parent).model.embed_tokens.weight.bfloat16()
+    assert torch.equal(packed_decoder(experts).with_whole_embedding().embedding, expected)
