@@ -66,8 +66,8 @@ class VisionTower:
 
         batch = EncoderBatch(starts, adapter_tiles(len(x)), rotations)
         if shortcut and (results := shortcut(x, batch)) is not None:
-            for plane, projector in enumerate((self.projector, *self.deepstack)):
-                project(results[plane], projector, plane)
+            for place, projector in enumerate((self.projector, *self.deepstack)):
+                project(results[place], projector, place)
             yield from (None for _ in self.encoder.layers)
             return
         for index, result in enumerate(self.encoder.layer_by_layer(x, batch)):
