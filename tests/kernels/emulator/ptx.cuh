@@ -46,9 +46,6 @@ inline Chunk load_once(const Chunk* address) { return load_fresh(address); }
 template <int COUNT>
 void load_words(u32 (&words)[COUNT], const u32* address) { memcpy(words, address, sizeof words); }
 inline float load_from_l2(const float* address) { return *address; }
-inline void prefetch_range(const void* address, int bytes) {
-  machine::require(bytes > 0 && (u64(address) | bytes) % 16 == 0, "a misaligned prefetch");
-}
 inline void __threadfence() {}
 inline void await_inputs() {}
 inline u32 and_or(u32 a, u32 b, u32 c) { return a & b | c; }

@@ -23,8 +23,7 @@ EXPANDING_WARPS = 8
 class GgufTile(NamedTuple):
     """Each of `row_warps` has `strips` of 16 rows. K is shared among `depth_warps`, in each of `splits` blocks.
 
-    A warp keeps `depth` turns of weights in flight, and asks L2 for `prefetch` more while the kernel before it ends.
-    `blocks` an SM bounds the registers. A tile of one token is the GEMV.
+    A warp keeps `depth` turns of weights in flight, and `blocks` an SM bounds its registers. One token is the GEMV.
     """
 
     tokens: int
@@ -33,7 +32,6 @@ class GgufTile(NamedTuple):
     depth_warps: int
     depth: int
     blocks: int
-    prefetch: int = 0
     splits: int = 1
 
     @property
@@ -90,21 +88,26 @@ def choose_tile(chip: Chip, tokens: int, layout: Layout, matrices: int = 1) -> G
     units, strips = cdiv(layout.columns, UNIT_COLUMNS), matrices * layout.row_tiles(STRIP_ROWS)
     if tokens == 1:
         # Where there are rows to spare, several strips share the work of staging the input.
-        depth_warps = min(8 if strips < 8 * chip.sm_count else 4, next_power_of_2(cdiv(units, 2)))
+        depth_warps = min(8 if strips < 8 * chip.sm_count else 2, next_power_of_2(cdiv(units, 2)))
         row_warps = max((8 if units >= 8 else 4) // depth_warps, 1)
-        tile = GgufTile(1, 1, row_warps, depth_warps, 4 if units <= 4 * depth_warps else 3, 4, 4).fitted(chip, layout)
+        tile = GgufTile(1, 1, row_warps, depth_warps, 4, 4).fitted(chip, layout)
         if tile.shared_bytes(layout) <= chip.shared_memory_bytes:
             return tile
     size = min(max(next_power_of_2(tokens), 8), MAX_TILE_TOKENS)
     strips *= cdiv(tokens, size)
-    if strips >= 6 * chip.sm_count or units < 4:
-        return GgufTile(size, 2, 4, 1, 2 + (size <= 16), 2 + (size <= 16), 4).fitted(chip, layout)
+    is_tall = strips >= 6 * chip.sm_count
+    if units < 4 or (is_tall and size > 16):
+        return GgufTile(size, 2, 4, 1, 2, 2).fitted(chip, layout)
     if size <= 16:
-        return GgufTile(size, 1, 2, 4, 3, 2, 4).fitted(chip, layout)
+        # A turn has little arithmetic to hide its latency, so the fewer turns the better.
+        wide = GgufTile(size, 1, 2, 8, 2, 1)
+        if not is_tall and units >= 64 and wide.shared_bytes(layout) <= chip.shared_memory_bytes:
+            return wide
+        return GgufTile(size, 1, *((4, 2) if is_tall else (2, 4)), 3, 2).fitted(chip, layout)
     splits = 1
     while matrices == 1 and strips * splits <= 4 * chip.sm_count and units >= 8 * splits:
         splits *= 2
-    return GgufTile(size, 2, 2, 2, 2, 2, 4, splits).fitted(chip, layout)
+    return GgufTile(size, 2, 2, 2, 2, 2, splits).fitted(chip, layout)
 
 
 def gguf_gemm(
@@ -143,7 +146,6 @@ def gguf_gemm(
         DEPTH_WARPS=tile.depth_warps,
         DEPTH=min(tile.depth, tile.turns(layout)),
         BLOCKS_PER_SM=tile.blocks,
-        PREFETCH=tile.prefetch,
         SPLITS=tile.splits,
         NORM=norm_bytes,
         GATE=int(epilogue.gated),

@@ -131,14 +131,14 @@ def experts_case(layout: Layout, tokens: int, gating: Gating | None, reached: in
 
 
 def gguf_cases() -> list[Case]:
-    gemv, tall_gemv = GgufTile(1, 1, 1, 4, 3, 3, prefetch=1), GgufTile(1, 2, 2, 2, 2, 2, prefetch=4)
+    gemv, tall_gemv = GgufTile(1, 1, 1, 4, 3, 3), GgufTile(1, 2, 2, 2, 2, 2)
     return [
         linear_case(K_TYPES, 1, gemv, out_dtype=FP32),
         linear_case(PLAIN_TYPES, 1, tall_gemv, norm_dtype=FP32),
         linear_case(PLAIN_TYPES, 1, gemv, dtype=FP16),
         linear_case(GATED_ROWS, 1, tall_gemv, SILU, BF16),
-        linear_case(K_TYPES, 13, GgufTile(16, 1, 2, 4, 2, 2, prefetch=4), dtype=FP16),
-        linear_case(K_TYPES, 37, GgufTile(32, 2, 2, 2, 2, 2, prefetch=4, splits=2)),
+        linear_case(K_TYPES, 13, GgufTile(16, 1, 2, 4, 2, 2), dtype=FP16),
+        linear_case(K_TYPES, 37, GgufTile(32, 2, 2, 2, 2, 2, splits=2)),
         linear_case(PLAIN_TYPES, 5, GgufTile(8, 2, 4, 1, 3, 2), out_dtype=FP32),
         linear_case(GATED_ROWS, 70, GgufTile(64, 2, 2, 2, 1, 2, splits=4), GELU),
         expand_case(K_TYPES, BF16),

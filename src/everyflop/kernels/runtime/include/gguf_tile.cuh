@@ -93,12 +93,7 @@ struct Stream {
   DEVICE Stream(const Tile& tile, Ring& ring, Address address) : tile(tile), ring(ring) {
     UNROLL for (int i = 0; i < STRIPS; ++i) strips[i] = address(row_warp() * STRIPS + i);
     UNROLL for (int turn = 0; turn < DEPTH; ++turn) fetch(turn, turn);
-    if (EXPERTS) return;
-    const int first = tile.first_unit(DEPTH), end = min(tile.first_unit(min(DEPTH + PREFETCH, TURNS)), UNITS);
-    if (first < end && depth_warp() == 0 && lane_index() == 0) {
-      UNROLL for (int i = 0; i < STRIPS; ++i) prefetch_range(strips[i] + first * Own::BYTES, (end - first) * Own::BYTES);
-    }
-    await_inputs();
+    if (!EXPERTS) await_inputs();
   }
 
   DEVICE int unit(int turn) const { return tile.first_unit(turn) + depth_warp(); }

@@ -86,13 +86,6 @@ DEVICE float load_from_l2(const float* address) {
   return value;
 }
 
-// Starts moving `bytes` into L2. Both arguments are multiples of 16. It pays only under dependent launch.
-DEVICE void prefetch_range(const void* address, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
-
 // As in launch.py: lets the next kernel start, and waits for the previous one to end.
 DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
