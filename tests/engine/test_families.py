@@ -76,6 +76,9 @@ MODELS = {
     "llama4": ("llama4_text", {}),
     "deepseek_v32": ("deepseek_v32", {}),
 }
+# These differ in a few settings from another.
+VARIANTS = ("opt", "gemma4_unified", "nemotron_latent", "glm", "glm4_moe", "glm4_moe_lite", "ministral", "ministral3")
+DISTINCT = [name for name in MODELS if name not in VARIANTS]
 TOP = 5
 
 
@@ -107,7 +110,7 @@ def errors(results, exact, other=None):
     return torch.cat(found).abs()
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*DISTINCT, *(pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS)])
 def test_float32_logprobs_equal_transformers(name, tmp_path):
     folder = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
     _, results = crowded_run(folder, "float32")
@@ -127,7 +130,7 @@ def test_bfloat16_logprobs_are_about_as_close_as_transformers_own(name, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*DISTINCT, "opt", "nemotron_latent"])
 def test_adapter_with_drafts_matches_peft(name, tmp_path):
     folder = save_tiny_model(tmp_path / "model", MODELS[name][0], **MODELS[name][1])
     linear_specs = model_linears(read_spec(folder))
@@ -141,7 +144,7 @@ def test_adapter_with_drafts_matches_peft(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_fp8_weights_and_cache_keep_the_models_predictions(name, tmp_path):
     # A random indexer is as likely to drop a key that matters as any other, so here it drops few.
     most_keys = {"index_topk": 160} if name == "deepseek_v32" else {}

@@ -68,6 +68,7 @@ def opt(folder):
 LAYOUTS = {"nemotron_h": nemotron, "llama4_text": llama4, "gemma4_unified_text": gemma4_unified, "opt": opt}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_published_layout_answers_as_the_plain_one_does_in_transformers(family, tmp_path):
     folder = save_tiny_model(tmp_path / "plain", family)

@@ -62,6 +62,7 @@ def test_decode_drafts_and_a_prompt_with_a_saved_state_in_one_step(run, state_si
                 assert_rows_close(matrices[destination], ([start, *states])[end], tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", SCANS)
 def test_repeatable_results_do_not_depend_on_the_steps(run):
     xbc, steps, heads, matrices = problem(40, 16, 16, HALF)

@@ -102,6 +102,7 @@ def test_mixed_batch_matches_float64_with_nan_in_every_unused_slot(attend, setti
     assert_rows_close(case.run(attend, window), case.expected(window), TOLERANCE[case.queries.dtype])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attend", ATTENTION)
 @pytest.mark.parametrize(
     ("settings", "window", "options"),

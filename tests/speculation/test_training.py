@@ -100,7 +100,7 @@ def test_interrupted_run_resumes_to_the_same_head(model, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text", "deepseek_v2"])
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text", "deepseek_v2", "gpt2", "nemotron_h"])
 def test_other_families_get_a_head(family, tmp_path):
     config = EngineConfig(model=str(save_tiny_model(tmp_path / "model", family)), device="cpu")
     results = train_head(config, write_prompts(tmp_path / "prompts.txt", 20), tmp_path / "head", QUICK)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from everyflop.kernels.elementwise.copy_rows import copy_rows
-from everyflop.kernels.elementwise.norm import Norm, rms_norm
+from everyflop.kernels.elementwise.layer_norm import AnyNorm, normalize
+from everyflop.kernels.elementwise.norm import Norm
 from everyflop.layers.attention import Attention
 from everyflop.layers.batch import Batch
 from everyflop.layers.latent import Latent
@@ -109,7 +110,7 @@ class Eagle3(DraftHead):
     ) -> tuple[Tensor, Tensor]:
         joined = self._joined(tokens, states, picked, self.pair_norms)
         out = self._through(self.decoder.layers, joined, states, picked, batches, caches)
-        return self.logits(out), rms_norm(out, self.decoder.final_norm) if self.spec.norm_output else out
+        return self.logits(out), normalize(out, self.decoder.final_norm) if self.spec.norm_output else out
 
     def _through(
         self,
@@ -131,7 +132,7 @@ class Eagle3(DraftHead):
 class PredictionHead(DraftHead):
     """Multi-token prediction: a projection of the pair, then a layer like the target's."""
 
-    target_norm: Norm
+    target_norm: AnyNorm
     pair_norms: tuple[Norm, Norm]
     projection: Linear
     # DeepSeek's has no token at the first position.
@@ -142,7 +143,7 @@ class PredictionHead(DraftHead):
         return self.spec.model.hidden_size
 
     def read(self, features: Tensor, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.target_norm)
+        return normalize(hidden, self.target_norm)
 
     def store(self, tokens: Tensor, states: Tensor, batches: Sequence[Batch], caches: Sequence[Any]) -> None:
         _attention(self.decoder.layers[0]).append(
@@ -153,7 +154,7 @@ class PredictionHead(DraftHead):
         self, tokens: Tensor, states: Tensor, picked: Tensor, batches: Sequence[Batch], caches: Sequence[Any]
     ) -> tuple[Tensor, Tensor]:
         out = _run(self.decoder.layers, self._projected(tokens, states, picked, batches[0]), batches, caches)
-        return self.logits(out), rms_norm(out, self.decoder.final_norm)
+        return self.logits(out), normalize(out, self.decoder.final_norm)
 
     def _projected(self, tokens: Tensor, states: Tensor, picked: Tensor | None, batch: Batch) -> Tensor:
         tokens = torch.where(batch.rotation_rows == 0, -1, tokens) if self.blank_start else tokens
@@ -164,7 +165,7 @@ class PredictionHead(DraftHead):
 class Assistant(DraftHead):
     """Gemma 4's. It has no cache of its own. `cluster_of` has each token's cluster, of which only the best count."""
 
-    target_norm: Norm
+    target_norm: AnyNorm
     pre_projection: Linear
     post_projection: Linear
     centroids: Linear | None
@@ -175,7 +176,7 @@ class Assistant(DraftHead):
         return self.post_projection.weight.rows
 
     def read(self, features: Tensor, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.target_norm)
+        return normalize(hidden, self.target_norm)
 
     def store(self, tokens: Tensor, states: Tensor, batches: Sequence[Batch], caches: Sequence[Any]) -> None:
         pass
