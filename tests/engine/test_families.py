@@ -133,14 +133,24 @@ def test_bfloat16_logprobs_are_about_as_close_as_transformers_own(name, tmp_path
 @pytest.mark.parametrize("name", [*DISTINCT, "opt", "nemotron_latent"])
 def test_adapter_with_drafts_matches_peft(name, tmp_path):
     folder = save_tiny_model(tmp_path / "model", MODELS[name][0], **MODELS[name][1])
-    linear_specs = model_linears(read_spec(folder))
-    adapter = save_adapter(
-        folder, tmp_path / "adapter", target_modules=[part for each in linear_specs for part, _ in each.parts]
-    )
+    modules = [module for each in model_linears(read_spec(folder)) for module, _ in each.parts]
+    # Families differ in what comes before a layer's number, and PEFT refuses Mamba's way out.
+    targets = [module.removeprefix("model.layers.") for module in modules if "mixer.out_proj" not in module]
+    adapter = save_adapter(folder, tmp_path / "adapter", target_modules=targets)
     llm = open_llm(folder, enable_lora=True, speculative_config={"model": str(folder), "num_speculative_tokens": 3})
     results = run(llm, [random_ids(40)], exactly(12, logprobs=TOP), lora_request=LoRARequest("one", 1, str(adapter)))
     assert llm.engine.stats().draft_tokens > 0
     assert errors(results, load_oracle(folder, adapter)).max() < 1e-3 < errors(results, load_oracle(folder)).mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "first"), [("llama4", "gate_up_proj"), ("nemotron_latent", "up_proj")])
+def test_adapter_on_transposed_or_ungated_experts_matches_peft(name, first, tmp_path):
+    folder, stacks = save_tiny_model(tmp_path / "model", MODELS[name][0], **MODELS[name][1]), (first, "down_proj")
+    targets = {"target_modules": ["q_proj"], "target_parameters": [f"experts.{stack}" for stack in stacks]}
+    request = LoRARequest("one", 1, str(adapter := save_adapter(folder, tmp_path / "adapter", **targets)))
+    results = run(open_llm(folder, enable_lora=True), [random_ids(30)], exactly(3, logprobs=TOP), lora_request=request)
+    assert errors(results, load_oracle(folder, adapter)).max() < 1e-3
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from everyflop.core.errors import ModelError
 from everyflop.layers.linear import Linear
 from everyflop.layers.moe import Experts
 from everyflop.layers.parts import find_parts
-from everyflop.lora.experts import Factors, place_expert_factors, unstack_factors
+from everyflop.lora.experts import Factors, place_expert_factors, transposed_factors, unstack_factors
 from everyflop.models.config import read_fields
 from everyflop.models.decoder import Decoder
 from everyflop.models.fields import Fields
@@ -117,7 +117,10 @@ class _Reader:
         for index, stack in ((1, "down_proj"), (0, "gate_up_proj" if spec.gate else "up_proj")):
             if self._targets(key := f"{parent}.{stack}"):
                 shape, parts = (linear_specs[index].rows, linear_specs[index].columns), len(linear_specs[index].parts)
-                if pair := self._take(name, key, shape, parts * max_rank, spec.count):
+                # Llama 4's stacks are transposed, and PEFT does not know it.
+                flipped = spec.naming == "llama4"
+                if pair := self._take(name, key, shape[::-1] if flipped else shape, parts * max_rank, spec.count):
+                    pair = transposed_factors(*pair, spec.count) if flipped else pair
                     found.update(unstack_factors(*pair, spec, hidden, layer, index))
                 name += ".base_layer"
         return found

@@ -14,6 +14,12 @@ from everyflop.models.spec import ModelSpec
 Factors = dict[str, tuple[Tensor, Tensor]]
 
 
+def transposed_factors(down: Tensor, up: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """PEFT's factors for a stack, as they would be if each of its matrices were transposed."""
+    downs, ups = up.unflatten(1, (-1, experts)).permute(2, 1, 0), down.unflatten(0, (experts, -1)).permute(2, 1, 0)
+    return downs.flatten(0, 1), ups.flatten(1)
+
+
 def unstack_factors(
     down: Tensor, up: Tensor, spec: ExpertSpec, hidden: int, layer: str, index: int
 ) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:

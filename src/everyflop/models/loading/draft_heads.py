@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from everyflop.core.errors import ModelError
+from everyflop.kernels.elementwise.norm import Norm
 from everyflop.layers.attention import Attention
 from everyflop.layers.layer import Layer
 from everyflop.layers.linear import Linear
@@ -54,7 +55,7 @@ class _HeadLoader(Loader):
             self.named_layer(index, f"layers.{index}" if index else first) for index in range(len(self.spec.layers))
         ]
         attention = layers[0].mixer
-        assert isinstance(attention, Attention) and attention.norm is not None
+        assert isinstance(attention, Attention) and isinstance(attention.norm, Norm)
         layers[0] = replace(layers[0], mixer=replace(attention, norm=None))
         streams = range(len(spec.taps) * spec.fc_norm)
         return Eagle3(
