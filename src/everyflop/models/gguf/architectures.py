@@ -198,6 +198,8 @@ def _deepseek2(file: GgufFile, keys: Fields, config: Config) -> Config:
 def _deepseek32(file: GgufFile, keys: Fields, config: Config) -> Config:
     return _deepseek2(file, keys, config) | {
         "model_type": "deepseek_v32",
+        "index_n_heads": keys.count("attention.indexer.head_count"),
+        "index_head_dim": keys.count("attention.indexer.key_length"),
         "index_topk": keys.count("attention.indexer.top_k"),
     }
 

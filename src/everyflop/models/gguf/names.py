@@ -23,6 +23,7 @@ _OUTER_NAMES = {
 }
 _PROJECTIONS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _FEED_BLOCKS = ("mlp", "feed_forward", "mixer")
+_INDEXER_NAMES = {"wq_b": "attn_q_b", "wk": "attn_k", "k_norm": "k_norm", "weights_proj": "proj"}
 _LAYER_NAMES = {
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
     **{f"post_feedforward_layernorm{which}": f"post_ffw_norm{which}" for which in ("_1", "_2")},
@@ -31,6 +32,7 @@ _LAYER_NAMES = {
     **{f"self_attn.{part}_a_layernorm": f"attn_{part}_a_norm" for part in ("q", "kv")},
     **{f"self_attn.{part}_b_proj": f"attn_{part}_b" for part in "kv"},
     "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    **{f"self_attn.indexer.{ours}": f"indexer.{theirs}" for ours, theirs in _INDEXER_NAMES.items()},
     "self_attn.o_proj": "attn_output",
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",

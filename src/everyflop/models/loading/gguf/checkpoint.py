@@ -87,7 +87,7 @@ class GgufCheckpoint(Checkpoint):
         if int(block) >= len(self._spec.layers):
             return int(block) >= self._file.metadata.get(f"{self._architecture}.block_count")
         shares_cache = self._spec.layers[int(block)].mixer.cache_source is not None
-        return not rest.startswith(("indexer.", "attn_k", "attn_v") if shares_cache else "indexer.")
+        return not (shares_cache and rest.startswith(("attn_k", "attn_v")))
 
     def _source(self, name: str) -> Source:
         if (source := find_source(self._file, self._spec, name)) is None:
