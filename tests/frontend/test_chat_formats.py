@@ -18,6 +18,7 @@ from tests.frontend.families import (
     SEPARATOR,
     Q,
     save_family_tokenizer,
+    template_tokenizer,
     written_answer,
 )
 
@@ -248,3 +249,28 @@ def test_parsers_can_be_chosen_by_name(tokenizers):
     for tokenizer, *names in ((harmony, "hermes", None), (harmony, None, "qwen3"), (other, "openai", None)):
         with pytest.raises(InputError, match="Harmony"):
             ChatFormat(tokenizer, *names)
+
+
+@pytest.mark.parametrize(
+    ("sign", "parser", "text"),
+    [
+        (
+            "<TOOLCALL>",
+            None,
+            '<TOOLCALL>[{"name": "f", "arguments": {"n": 1}}, {"name": "g-1.x", "arguments": {}}]</TOOLCALL>',
+        ),
+        ("\u53ef\u7528\u5de5\u5177 <|assistant|> metadata", None, 'f\n{"n": 1}<|assistant|>g-1.x\n{}'),
+        (
+            "",
+            "glm47",
+            "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>\n</tool_call><tool_call>g-1.x</tool_call>",
+        ),
+        ("", "glm45", '<tool_call>{"name": "f", "arguments": {"n": 1}}</tool_call>\n<tool_call>g-1.x\n</tool_call>'),
+    ],
+)
+def test_calls_of_nemotron_nano_and_of_each_glm(sign, parser, text):
+    chat_format = ChatFormat(template_tokenizer(sign + "{{ messages[-1].content }}"), parser)
+    new_parser = chat_format.reading(Conversation(messages=USER, tools=TOOLS), "", None).new_parser
+    assert decoded(parse_however_cut(new_parser, text)) == [F, {"n": 1}, ("call", "g-1.x"), {}]
+    prose = "f\nis a tool, and <tool_call> a tag."
+    assert parse_however_cut(new_parser, prose) == [("text", prose)]
