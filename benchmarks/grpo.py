@@ -1,6 +1,6 @@
 """A short GRPO run against `everyflop serve`, driven by TRL's own HTTP client. It needs `pip install --no-deps trl`.
 
-python -m benchmarks.grpo results.json [--model MODEL] [--updates 8]
+python -m benchmarks.grpo results.json [--model MODEL] [--updates 6]
 
 The reward is the share of an answer's tokens that have an "e". All weights are trained, in float32 on the CPU. After
 each update, the logprobs of the server's next rollouts are compared with the trainer's own.
@@ -87,7 +87,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--updates", type=int, default=8)
+    parser.add_argument("--updates", type=int, default=6)
     options, port = parser.parse_args(), free_port()
     transfer = json.dumps({"backend": "gloo", "trainer_vllm_version": "0.35"})
     command = ["everyflop", "serve", options.model, "--port", str(port), "--device", "cpu", "--dtype", "float32"]
