@@ -24,9 +24,10 @@ _CLOSEST_SENTENCES = 2
 _RANK_PENALTY = 1.5
 # This far below the threshold a reading is out of the running, and not worth the entailment model's time.
 _HOPELESS = 4.0
-_SURE_MARGIN = 6.0
+# From this margin on, the reader may excuse a reworded verb. A reading that is not entailed gets no more support.
+_SURE_MARGIN = 4.0
 # Below this margin the reader has the right sentence more often than the right words in it.
-_EXACT_MARGIN = 4.0
+_EXACT_MARGIN = 6.0
 _MAX_SHOWN_WORDS = 60
 _MEASURE = (
     r"\w*(?:daily|weekly|monthly|yearly|annual|täglich|wöchentlich|monatlich|jährlich)\w*|once|twice|half|every|each"
@@ -114,7 +115,7 @@ def _readings(
             yield each
     for sentence, relevance, *_ in closest:
         read = _models_for(models, question, sentence.passage.language).read
-        is_new = found.get((sentence.passage.id, sentence.span), 0) < _EXACT_MARGIN
+        is_new = found.get((sentence.passage.id, sentence.span), 0) < _SURE_MARGIN
         if read and is_new and all(term.is_loose for term in missing_terms(question, sentence)):
             text = sentence.premise(1)
             with stage("read", passages=1):
@@ -170,7 +171,7 @@ def _by_reader(models: Models, question: Question, candidate: _Candidate, suppor
     if _names_another_item(question, sentence, missing):
         return None
     if any(has_digit(term.word) for term in absent) or (
-        margin < _EXACT_MARGIN and not _could_answer(question, sentence)
+        margin < _SURE_MARGIN and not _could_answer(question, sentence)
     ):
         return None
     is_english = question.grammar.language == ENGLISH
@@ -180,16 +181,16 @@ def _by_reader(models: Models, question: Question, candidate: _Candidate, suppor
     is_further_off = len(absent) < len(missing) or (bool(absent) and not lacks_a_noun)
     if entails(models, sentence, hypothesis, whole_passage=is_further_off):
         lift = 2 if not missing else 0 if lacks_a_noun else 1
-        support = max(support, min(support + lift, _EXACT_MARGIN))
+        support = max(support, min(support + lift, _SURE_MARGIN))
     elif not missing or (margin >= _SURE_MARGIN and all(term.is_loose for term in missing)):
-        support = min(support, _EXACT_MARGIN)
+        support = min(support, _SURE_MARGIN)
     else:
         return None
     if absent:
         if is_another_kind(models, question, sentence, absent):
             return None
         support += min(relevance, 0) / 2
-    needs_sentence = question.kind in (Kind.STEPS, Kind.REASON) or margin < _SURE_MARGIN or _label_of(sentence)
+    needs_sentence = question.kind in (Kind.STEPS, Kind.REASON) or margin < _EXACT_MARGIN or _label_of(sentence)
     if needs_sentence and len(sentence.shown.split()) <= _MAX_SHOWN_WORDS:
         answer = sentence.shown
     return Finding((sentence.passage.cite(sentence.span, answer),), support)
@@ -235,7 +236,7 @@ def _by_sentence(models: Models, question: Question, candidate: _Candidate) -> F
         (relevance,) = models.rerank([(question.text, sentence.premise(sentence.refers_back))])
     # On the scale of the reader's margin, and below a reading that is sure of its words.
     if is_labelled:
-        support = min(relevance, _EXACT_MARGIN) + _EXACT_MARGIN
+        support = min(relevance, _SURE_MARGIN) + _SURE_MARGIN
     else:
-        support = min(relevance + (-3 if models.read else 0 if missing else 2), _EXACT_MARGIN)
+        support = min(relevance + (-3 if models.read else 0 if missing else 2), _SURE_MARGIN)
     return Finding((sentence.passage.cite(sentence.span, sentence.shown),), support)
