@@ -7,6 +7,7 @@ after a first. `--schema` adds a JSON schema to the sampled settings, and needs 
 """
 
 import argparse
+import gc
 import time
 from pathlib import Path
 from statistics import fmean, median
@@ -44,6 +45,8 @@ KINDS = {
 
 def tokens_per_second(llm, prompts, params):
     llm.reset_prefix_cache()
+    # With torch loaded, a full collection takes as long as a short round does.
+    gc.collect()
     start = time.perf_counter()
     results = llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - start
@@ -78,7 +81,7 @@ def measure(llm, workload, kinds, rounds):
     prompts = [{"prompt_token_ids": row} for row in token_ids.tolist()]
     params = {kind: SamplingParams(max_tokens=output_len, ignore_eos=True, **KINDS[kind]) for kind in kinds}
     rates = [{kind: tokens_per_second(llm, prompts, params[kind]) for kind in kinds} for _ in range(1 + rounds)][1:]
-    row = {"tokens_per_second": {kind: median(each[kind] for each in rates) for kind in kinds}}
+    row = {"tokens_per_second": {kind: median(each[kind] for each in rates) for kind in kinds}, "rounds": rates}
     return row | {"host_us_a_step": host_microseconds(llm, prompts, params["sampled"])}
 
 

@@ -57,7 +57,7 @@ def test_an_override_gives_the_model_that_an_edited_config_would(tmp_path, multi
         ({"hf_overrides": {"text_config": 3}}, "hf_overrides: text_config"),
         ({"hf_overrides": lambda config: config}, "hf_overrides must be a JSON object"),
         ({"config_format": "mistral"}, r"has no params\.json"),
-        ({"tokenizer_mode": "deepseek_v32"}, "tokenizer_mode must be one of"),
+        ({"tokenizer_mode": "grok2"}, "tokenizer_mode must be one of"),
         ({"download_dir": 3}, "download_dir must name a folder"),
     ],
 )

@@ -140,7 +140,7 @@ def test_a_long_text_is_refused_by_its_place_or_cut_inside_its_special_tokens(tm
         ({}, {"runner": "generate"}, "Only a model that generates"),
         ({}, {"tensor_parallel_size": 2}, "--tensor-parallel-size is not supported"),
         ({}, {"max_model_len": CONTEXT + 1}, f"context is {CONTEXT}"),
-        ({"family": "Qwen3", "ending": "ForSequenceClassification"}, {}, "can classify"),
+        ({"family": "Qwen3", "ending": "ForSequenceClassification"}, {}, "cannot classify"),
     ],
 )
 def test_what_would_give_other_vectors_is_refused_by_name(tmp_path, made, settings, words):

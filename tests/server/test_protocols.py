@@ -229,7 +229,7 @@ def test_models_version_and_embeddings(server):
     assert [model.display_name for model in server.anthropic().models.list()] == ["m", "org/other"]
     assert server.openai().models.retrieve("org/other").max_model_len == 4096
     assert server.ok("/version")["version"]
-    with pytest.raises(openai.BadRequestError, match="does not compute embeddings"):
+    with pytest.raises(openai.BadRequestError, match="computes no embeddings"):
         server.openai().embeddings.create(model="m", input="x")
     with pytest.raises(openai.NotFoundError, match="This server has: m, org/other"):
         server.openai().completions.create(model="nope", prompt="x")

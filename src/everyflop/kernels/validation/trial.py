@@ -25,7 +25,7 @@ SEPARABLE_KERNELS = frozenset(f"elementwise/{name}" for name in ("norm", "layer_
 # A case whose name has one of these words counts only for a model that uses the thing.
 _NEEDS = {
     **{word: word for word in ("fp8", "int8", "int4", "nvfp4", "mxfp4", "mxfp8", "weight-only")},
-    **dict.fromkeys(("expert_routing", "expert_gemm", "expert_gemv"), "experts"),
+    **dict.fromkeys(("expert_routing", "expert_gemm", "expert_gemv", "expert_cache"), "experts"),
     **dict.fromkeys(("convolve", "delta_rule", "scan", "gate_and_norm"), "recurrent"),
     **dict.fromkeys(("latent_attention", "latent_append", "head_gemm", "head_adapters"), "latent"),
     **dict.fromkeys(("layer_norm", "activated_linear", "encoder_attention"), "encoder"),

@@ -89,7 +89,10 @@ def read_pooling(folder: Path, settings: EngineConfig) -> PoolingSpec | None:
         return None
     classifies &= not asked & {"embed", "embedding"}
     if not (classifies and is_encoder) and (classifies or "classify" in asked):
-        raise ModelError("Only BERT, RoBERTa and XLM-RoBERTa checkpoints for sequence classification can classify.")
+        raise ModelError(
+            f"{architecture} cannot classify. Only BERT, RoBERTa and XLM-RoBERTa checkpoints for sequence "
+            "classification can."
+        )
 
     modes, dense, normalize = (("cls",), (), True) if classifies else _read_modules(folder, is_encoder)
     pooler = Fields(settings.pooler_config or {}, "pooler_config: ")
