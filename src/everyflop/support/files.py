@@ -68,8 +68,10 @@ def write_json(path: Path, value: Any) -> None:
 
 def decode_text(data: bytes) -> str:
     """Decode any of ENCODINGS, and end every line with a plain newline. Raises `AmbiguousEncodingError`."""
+    # chardet weighs only the start of what it is given, and plain ASCII lines are the same in every code page.
+    telling = data if b"\0" in data else b"".join(line for line in io.BytesIO(data) if not line.isascii())
     ranking = chardet.detect_all(
-        data, True, max_bytes=len(data) or 1, include_encodings=(*ENCODINGS, *_NOT_READ), compat_names=False
+        telling, True, max_bytes=len(telling) or 1, include_encodings=(*ENCODINGS, *_NOT_READ), compat_names=False
     )
     confidence = {found["encoding"] or "utf-8": found["confidence"] for found in ranking}
     best = next((name for name in confidence if name not in _NOT_READ), "utf-8")
