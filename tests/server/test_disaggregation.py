@@ -6,6 +6,7 @@ import http.client
 import os
 import random
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -94,7 +95,9 @@ def test_a_fleet_that_cannot_be_is_refused_before_anything_loads(flags, message)
         command("serve", "no-such-model", *flags)
 
 
-def test_tickets_follow_the_engine_across_a_restart(script_folder):
+def test_tickets_follow_the_engine_across_a_restart(script_folder, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+
     async def restart():
         config = EngineConfig(model=str(script_folder))
         process = ProcessConfig(engine_class="tests.server.scripted_engine:ScriptedEngine")

@@ -86,6 +86,7 @@ class ServedModel(Frontend):
     def resolve_name(self, asked: str | None) -> str:
         if asked and asked not in self.names and asked not in self.adapters:
             served = ", ".join([*self.names, *self.adapters])
-            message = f"The model `{asked[:256]}{'...' * (len(asked) > 256)}` does not exist. Valid aliases: {served}."
+            shown = asked[:256] + "..." * (len(asked) > 256)
+            message = f"The model `{shown}` does not exist. This server has: {served}."
             raise ApiError(404, message, "model", "model_not_found")
         return asked or self.names[0]
