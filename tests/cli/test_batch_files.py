@@ -131,7 +131,7 @@ def test_run_batch_writes_what_openais_client_reads_and_resumes(llm, tmp_path):
     assert {tuple(row) for row in rows} == {("id", "custom_id", "response", "error")}
     assert [row["custom_id"] for row in rows] == [json.loads(line)["custom_id"] for line in lines]
     assert [row["response"]["status_code"] for row in rows] == [200, 200, 200, 404, 400, 400, 400]
-    assert [row["error"]["error"]["param"] for row in rows[3:]] == ["model", "stream", "url", "messages"]
+    assert [row["error"]["error"]["param"] for row in rows[3:]] == ["model", "stream", "model", "messages"]
     chat, text, response = (row["response"]["body"] for row in rows[:3])
     assert ChatCompletion.model_validate(chat).choices[0].message.content == greedy(llm, HELLO, 5).text
     assert len(Completion.model_validate(text).choices) == 2

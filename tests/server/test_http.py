@@ -100,6 +100,8 @@ def test_each_request_on_a_kept_connection_is_checked_whatever_frames_its_body(s
         assert len(sockets | {connection.sock}) == 1 and connection.getresponse().status == 403
 
 
+# A fleet's router reads a whole body before any replica sees it.
+@pytest.mark.parametrize("server", ["single"], indirect=True)
 def test_a_body_beyond_the_limit_gets_its_answer_while_it_is_still_being_sent(server):
     with server.send("/v1/completions", HELLO, missing_bytes=9 << 20) as connection:
         assert b" 413 " in connection.recv(99)

@@ -1,5 +1,6 @@
 """Checks a call's arguments against the schema that the client declared."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -58,6 +59,17 @@ _KEYWORDS = {
 
 def conforms(arguments: Any, schema: Json) -> bool:
     """The client wrote the schema, so it gets a deadline and an empty registry: no `$ref` is ever fetched."""
+    full_collections = gc.get_stats()[-1]["collections"]
+    try:
+        return _conforms_in_time(arguments, schema)
+    except TimeoutError:
+        # In a large process one full collection takes longer than the deadline, and is not the schema's fault.
+        if gc.get_stats()[-1]["collections"] == full_collections:
+            raise
+    return _conforms_in_time(arguments, schema)
+
+
+def _conforms_in_time(arguments: Any, schema: Json) -> bool:
     deadline = time.thread_time() + SCHEMA_CPU_SECONDS
 
     def timed(keyword: Callable[..., Any]) -> Callable[..., Any]:
