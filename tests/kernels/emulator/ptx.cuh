@@ -46,6 +46,8 @@ inline Chunk load_once(const Chunk* address) { return load_fresh(address); }
 template <int COUNT>
 void load_words(u32 (&words)[COUNT], const u32* address) { memcpy(words, address, sizeof words); }
 inline float load_from_l2(const float* address) { return *address; }
+inline Chunk load_from_l2(const Chunk* address) { return load_fresh(address); }
+inline u32 count_arrival(u32* counter, u32 parties) { return std::exchange(*counter, (*counter + 1) % parties); }
 inline void __threadfence() {}
 inline void await_inputs() {}
 inline u32 and_or(u32 a, u32 b, u32 c) { return a & b | c; }
@@ -55,6 +57,14 @@ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   const auto half = [=](int by) { return fmaf(from_half(a >> by), from_half(b >> by), from_half(c >> by)); };
   return pack_halves(half(0), half(16));
 }
+
+template <int WHICH>
+u32 multiply_add_by_half(u32 a, u32 b, u32 c) {
+  return multiply_add_pairs(a, u16(b >> 16 * WHICH) * 0x10001u, u16(c >> 16 * WHICH) * 0x10001u);
+}
+
+inline u32 spread_signs(u32 bytes) { return (bytes >> 7 & 0x01010101) * 255; }
+inline u32 select_bits(u32 mask, u32 a, u32 b) { return mask & a | ~mask & b; }
 
 inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
   u32 picked = 0;

@@ -25,6 +25,7 @@ struct Barrier {
   }
 };
 
+inline bool elect_one() { return __syncwarp(), lane_index() == 0; }
 inline void fence_for_async() {}
 inline void cluster_sync() { machine::meet(machine::cluster_meeting, CLUSTER * blockDim.x); }
 inline void named_sync(int id, int threads) { machine::meet(machine::block().barriers[id], threads); }
@@ -72,6 +73,23 @@ inline void tma_multicast(void* shared, const TensorMap& map, Corner at, Barrier
 inline void tma_load(void* shared, const TensorMap& map, Corner at, Barrier& barrier) {
   tma_multicast(shared, map, at, barrier, 1 << machine::current->rank);
 }
+
+inline void bulk_load(void* shared, const void* global, int bytes, Barrier& barrier) {
+  machine::require(bytes > 0 && (shared_address(shared) | u64(global) | bytes) % 16 == 0, "a misaligned bulk copy");
+  shared_address(static_cast<u8*>(shared) + bytes - 1);
+  memcpy(shared, global, bytes);
+  barrier.count(0, -bytes);
+}
+
+inline void bulk_load_once(void* shared, const void* global, int bytes, Barrier& barrier) {
+  bulk_load(shared, global, bytes, barrier);
+}
+
+inline void bulk_prefetch(const void* global, int bytes) {
+  machine::require(bytes > 0 && (u64(global) | bytes) % 16 == 0, "a misaligned bulk prefetch");
+}
+
+inline void prefetch_map(const TensorMap&) {}
 
 inline void tma_store(const TensorMap& map, Corner at, const void* shared) {
   machine::current->stores.open.push_back([=] {

@@ -86,6 +86,21 @@ DEVICE float load_from_l2(const float* address) {
   return value;
 }
 
+DEVICE Chunk load_from_l2(const Chunk* address) {
+  Chunk chunk;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.pairs[0]), "=r"(chunk.pairs[1]), "=r"(chunk.pairs[2]), "=r"(chunk.pairs[3])
+               : "l"(address));
+  return chunk;
+}
+
+// Returns how many came before. The last of `parties` sees what they all wrote, and leaves the counter at zero.
+DEVICE u32 count_arrival(u32* counter, u32 parties) {
+  u32 earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(parties - 1) : "memory");
+  return earlier;
+}
+
 // As in launch.py: lets the next kernel start, and waits for the previous one to end.
 DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
@@ -95,6 +110,27 @@ DEVICE void await_inputs() {
 
 DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// The same, with one half of `b` and of `c` standing for both. The instruction picks them at no cost.
+template <int WHICH>
+DEVICE u32 multiply_add_by_half(u32 a, u32 b, u32 c) {
+  asm("{ .reg .b32 b, c; mov.b32 b, {%1, %1}; mov.b32 c, {%2, %2}; fma.rn." HALF "x2 %0, %0, b, c; }"
+      : "+r"(a)
+      : "h"(u16(b >> 16 * WHICH)), "h"(u16(c >> 16 * WHICH)));
+  return a;
+}
+
+// All ones in each byte whose top bit is set.
+DEVICE u32 spread_signs(u32 bytes) {
+  asm("prmt.b32 %0, %0, 0, 0xba98;" : "+r"(bytes));
+  return bytes;
+}
+
+// The bits of `a` where `mask` is set, and of `b` elsewhere.
+DEVICE u32 select_bits(u32 mask, u32 a, u32 b) {
+  asm("lop3.b32 %0, %1, %0, %2, 0xca;" : "+r"(a) : "r"(mask), "r"(b));
   return a;
 }
 

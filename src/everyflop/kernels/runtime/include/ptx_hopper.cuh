@@ -48,6 +48,13 @@ struct Barrier {
   }
 };
 
+// True in one lane of the warp. Unlike a test of the lane's index, it lets what follows use uniform registers.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
 DEVICE void fence_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -92,6 +99,30 @@ DEVICE void tma_multicast(void* shared, const TensorMap& map, Corner at, Barrier
                : "memory");
 }
 
+// Copies a multiple of 16 contiguous bytes to shared memory, and counts them on `barrier`.
+DEVICE void bulk_load(void* shared, const void* global, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
+}
+
+// The same, for what no other block reads, so it need not stay in L2.
+DEVICE void bulk_load_once(void* shared, const void* global, int bytes, Barrier& barrier) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes),
+               "r"(shared_address(&barrier)), "l"(policy)
+               : "memory");
+}
+
+// Starts moving a multiple of 16 contiguous bytes into L2.
+DEVICE void bulk_prefetch(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
+}
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
 // Copies a box from shared memory, as one group. What lies outside the tensor is dropped.
 DEVICE void tma_store(const TensorMap& map, Corner at, const void* shared) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
@@ -134,10 +165,11 @@ DEVICE void wgmma_wait() {
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// wgmma names each of its 32 to 128 sums as an operand, and the other operands are numbered after them.
-#define NAMES_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+// wgmma names each of its 4 to 128 sums as an operand, and the other operands are numbered after them.
+#define NAMES_4 "%0, %1, %2, %3"
+#define NAMES_8 NAMES_4 ", %4, %5, %6, %7"
+#define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_40 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define NAMES_64 NAMES_32 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -148,7 +180,8 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_40(i) SUMS_32(i), SUMS_4(i + 32), SUMS_4(i + 36)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
@@ -181,6 +214,9 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
                  : "r"(int(keep)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSE_B)); \
   }
 
+DEFINE_WGMMA(8, 4, "%4", "%5", "%6", "%7", "%8", "%9", "%10")
+DEFINE_WGMMA(16, 8, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
+DEFINE_WGMMA(32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 DEFINE_WGMMA(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 DEFINE_WGMMA(80, 40, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
 DEFINE_WGMMA(128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
