@@ -2,14 +2,27 @@
 #pragma once
 #include "types.cuh"
 
+inline u16 to_bf16(float value) {
+  const u32 bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline float from_fp8(u8 byte) {
+  const int exponent = byte >> 3 & 15, fraction = byte & 7;
+  const float size = (byte & 127) == 127 ? NAN : (exponent ? (8 + fraction) << exponent : 2 * fraction) / 1024.0f;
+  return byte >> 7 ? -size : size;
+}
+
+inline u32 widen_fp8(u16 bytes) {
+  const auto half = [](u8 byte) { return u32(__builtin_bit_cast(u16, _Float16(from_fp8(byte)))); };
+  return half(bytes) | half(bytes >> 8) << 16;
+}
+
 #ifdef FLOAT16
 inline u16 to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 inline float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 #else
-inline u16 to_half(float value) {
-  const u32 bits = __float_as_uint(value);
-  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+inline u16 to_half(float value) { return to_bf16(value); }
 inline float from_half(u16 bits) { return to_float({bits}); }
 #endif
 
@@ -85,6 +98,18 @@ void copy_wait() { machine::current->copies.wait(PENDING); }
 inline void load_matrices(u32 (&fragment)[4], const void* row) {
   const auto of = machine::exchange(*static_cast<const Fragment*>(row));
   for (int i = 0; i < 4; ++i) fragment[i] = of(8 * i + lane_index() / 4).words[lane_index() % 4];
+}
+
+inline u32 transpose_matrix(u32 pair) {
+  const auto of = machine::exchange(pair);
+  const int column = lane_index() / 4;
+  const auto value = [&](int row) { return u32(u16(of(4 * row + column / 2) >> column % 2 * 16)); };
+  return value(lane_index() % 4 * 2) | value(lane_index() % 4 * 2 + 1) << 16;
+}
+
+inline void load_transposed(u32 (&fragment)[4], const void* row) {
+  load_matrices(fragment, row);
+  for (u32& pair : fragment) pair = transpose_matrix(pair);
 }
 
 inline void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {

@@ -91,6 +91,10 @@ inline void bulk_prefetch(const void* global, int bytes) {
 
 inline void prefetch_map(const TensorMap&) {}
 
+inline void tma_load_once(void* shared, const TensorMap& map, Corner at, Barrier& barrier) {
+  tma_load(shared, map, at, barrier);
+}
+
 inline void tma_store(const TensorMap& map, Corner at, const void* shared) {
   machine::current->stores.open.push_back([=] {
     for_box(map, at, machine::current->rank, shared_address(shared), [](const u8* from, u8* to) {
@@ -132,11 +136,7 @@ void wgmma_wait() {
 
 #ifdef FP8
 constexpr int WGMMA_DEPTH = 32;
-inline float read_item(const u8* byte) {
-  const int exponent = *byte >> 3 & 15, fraction = *byte & 7;
-  const float size = (*byte & 127) == 127 ? NAN : (exponent ? (8 + fraction) << exponent : 2 * fraction) / 1024.0f;
-  return *byte >> 7 ? -size : size;
-}
+inline float read_item(const u8* byte) { return from_fp8(*byte); }
 #else
 constexpr int WGMMA_DEPTH = 16;
 inline float read_item(const u8* bytes) { return from_half(bytes[0] | bytes[1] << 8); }

@@ -39,6 +39,20 @@ DEVICE float from_half(u16 bits) {
 #endif
 }
 
+// Whatever HALF is.
+DEVICE u16 to_bf16(float value) {
+  u16 bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// Two E4M3 values as float16. From sm_89 on.
+DEVICE u32 widen_fp8(u16 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  return pair;
+}
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -160,6 +174,20 @@ DEVICE void load_matrices(u32 (&fragment)[4], const void* row) {
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                : "r"(shared_address(row))
                : "memory");
+}
+
+// The same, with each matrix transposed: a lane gets column lane / 4 of rows 2 (lane % 4) and the next.
+DEVICE void load_transposed(u32 (&fragment)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Transposes an 8 x 8 matrix of which each lane holds two values.
+DEVICE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // sums[16 x 8] += a[16 x 16] b[8 x 16]^T. A lane holds columns 2 (lane % 4) and the next, of rows lane / 4 and 8 below.

@@ -91,6 +91,16 @@ DEVICE void tma_load(void* shared, const TensorMap& map, Corner at, Barrier& bar
                : "memory");
 }
 
+// The same, for what no other block reads, so it need not stay in L2.
+DEVICE void tma_load_once(void* shared, const TensorMap& map, Corner at, Barrier& barrier) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(shared)), "l"(&map),
+               "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(shared_address(&barrier)), "l"(policy)
+               : "memory");
+}
+
 // The same, to the same place and barrier in each block of the cluster that has a bit in `blocks`.
 DEVICE void tma_multicast(void* shared, const TensorMap& map, Corner at, Barrier& barrier, u16 blocks) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
