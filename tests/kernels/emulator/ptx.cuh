@@ -13,6 +13,18 @@ inline float from_fp8(u8 byte) {
   return byte >> 7 ? -size : size;
 }
 
+inline u16 narrow_fp8(float low, float high) {
+  const auto nearest = [](float value) {
+    if (value != value) return 127;
+    const float size = min(fabsf(value), 448.0f);
+    int code = 0;
+    while (from_fp8(code + 1) <= size) ++code;
+    const float middle = (from_fp8(code) + from_fp8(code + 1)) / 2;
+    return code + (size > middle || (size == middle && code % 2)) | std::signbit(value) << 7;
+  };
+  return nearest(low) | nearest(high) << 8;
+}
+
 inline u32 widen_fp8(u16 bytes) {
   const auto half = [](u8 byte) { return u32(__builtin_bit_cast(u16, _Float16(from_fp8(byte)))); };
   return half(bytes) | half(bytes >> 8) << 16;

@@ -26,6 +26,12 @@ struct Barrier {
 };
 
 inline bool elect_one() { return __syncwarp(), lane_index() == 0; }
+template <class Value>
+void store_in(int rank, Value* shared, Value value, Barrier& barrier) {
+  memcpy(machine::blocks[rank].shared + shared_address(shared), &value, sizeof value);
+  barrier.twin(rank).count(0, -int(sizeof value));
+}
+
 inline void fence_for_async() {}
 inline void cluster_sync() { machine::meet(machine::cluster_meeting, CLUSTER * blockDim.x); }
 inline void named_sync(int id, int threads) { machine::meet(machine::block().barriers[id], threads); }

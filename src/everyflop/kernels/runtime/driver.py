@@ -43,6 +43,8 @@ class CudaKernel:
     threads: int
     shared_bytes: int
     defines: Defines
+    # For `prefer_shared_share`. None leaves it to the driver.
+    shared_percent: int | None = None
 
     @classmethod
     def of(
@@ -126,6 +128,8 @@ def _load(kernel: CudaKernel, device: int) -> Any:
     )
     limit = cuda_driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     call_driver("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
+    if kernel.shared_percent is not None:
+        prefer_shared_share(int(function), kernel.shared_percent)
     return function
 
 

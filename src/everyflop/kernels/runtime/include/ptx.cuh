@@ -25,6 +25,13 @@ DEVICE u32 pack_halves(float low, float high) {
   return pair;
 }
 
+// Two values as E4M3, each at most its largest. From sm_89 on.
+DEVICE u16 narrow_fp8(float low, float high) {
+  u16 bytes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bytes) : "f"(low), "f"(high));
+  return bytes;
+}
+
 DEVICE float from_float16(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

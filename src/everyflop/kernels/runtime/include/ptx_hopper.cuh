@@ -55,6 +55,22 @@ DEVICE bool elect_one() {
   return elected;
 }
 
+// Stores to the twin of `shared` in block `rank` of the cluster, and counts the bytes on that block's `barrier`.
+DEVICE void store_in(int rank, Chunk* shared, Chunk chunk, Barrier& barrier) {
+  asm volatile("{ .reg .b32 to, full; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 full, %1, %2;"
+               "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [full]; }"
+               ::"r"(shared_address(shared)), "r"(shared_address(&barrier)), "r"(rank),
+               "r"(chunk.pairs[0]), "r"(chunk.pairs[1]), "r"(chunk.pairs[2]), "r"(chunk.pairs[3])
+               : "memory");
+}
+
+DEVICE void store_in(int rank, float* shared, float value, Barrier& barrier) {
+  asm volatile("{ .reg .b32 to, full; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 full, %1, %2;"
+               "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [full]; }"
+               ::"r"(shared_address(shared)), "r"(shared_address(&barrier)), "r"(rank), "r"(__float_as_uint(value))
+               : "memory");
+}
+
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
 DEVICE void fence_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
