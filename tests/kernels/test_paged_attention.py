@@ -64,7 +64,7 @@ class Case:
             positions = torch.arange(self.shapes[row][0], device=DEVICE)
             keys, values = (
                 part.double()[self.table[row, positions // self.page], :, positions % self.page] * scale
-                for part, scale in zip(self.cache[:2], self.cache[2:], strict=True)
+                for part, scale in zip(self.cache[:2], self.cache[2:4], strict=True)
             )
             keys, values = (part.repeat_interleave(heads // part.shape[1], 1) for part in (keys, values))
             distance = positions[len(positions) - len(queries) :, None] - positions

@@ -60,7 +60,7 @@ def serve(
     model_config: Annotated[str | None, _option("Roofline", "A config.json, its folder, or a Hub id.")] = None,
     tp: Annotated[int, _option("Roofline", "The GPUs that serve the model.")] = 1,
     quantization: Annotated[str | None, _option("Roofline", "If the server quantises while loading.")] = None,
-    kv_cache_dtype: Annotated[str | None, _option("Roofline", "fp8, if the server's cache is.")] = None,
+    kv_cache_dtype: Annotated[str | None, _option("Roofline", "fp8 or nvfp4, if the server's cache is.")] = None,
     speculative: Annotated[bool, _option("Roofline", "The server drafts tokens.", "--speculative")] = False,
     json_path: Annotated[Path | None, _option("Output", "Save the results, after each repeat.", "--json")] = None,
     label: Annotated[str | None, _option("Output", "This server's name in reports.")] = None,

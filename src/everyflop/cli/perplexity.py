@@ -24,7 +24,7 @@ def perplexity(
     text: Annotated[Path, typer.Argument(help="A text file, gzipped or not.")],
     against: Annotated[str | None, typer.Option(help="A reference model, which runs as it is stored.")] = None,
     quantization: Annotated[str | None, typer.Option(help="fp8 quantises MODEL while it loads.")] = None,
-    kv_cache_dtype: Annotated[str, typer.Option(help="auto or fp8, for MODEL alone.")] = "auto",
+    kv_cache_dtype: Annotated[str, typer.Option(help="auto, fp8 or nvfp4, for MODEL alone.")] = "auto",
     context: Annotated[int | None, typer.Option(min=2, help="Tokens a window. Default: up to 2,048.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=2, help="Read only this many tokens of the text.")] = None,
     dtype: Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")] = "auto",

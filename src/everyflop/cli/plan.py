@@ -37,7 +37,7 @@ def plan(
     quantization: Annotated[
         str | None, Option(help="bf16, fp8, int8, w4a16, nvfp4 or mxfp4. Default: the checkpoint's.")
     ] = None,
-    kv_cache_dtype: Annotated[str, Option(help="auto, bf16 or fp8.")] = "auto",
+    kv_cache_dtype: Annotated[str, Option(help="auto, bf16, fp8 or nvfp4.")] = "auto",
     collectives: Annotated[
         Path | None, Option(help="All-reduce times: an nccl-tests log, or results of `bench collectives`.")
     ] = None,

@@ -45,7 +45,7 @@ _CHOICES = {
     "load_format": ("auto", "mistral", "gguf", "dummy", *_SAFETENSORS_FORMATS),
     "config_format": ("auto", "hf", "mistral"),
     "tokenizer_mode": ("auto", "hf", "slow", "mistral", "deepseek_v32"),
-    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
+    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "nvfp4"),
     "scheduling_policy": ("fcfs", "priority"),
     "device": ("auto", "cuda", "cpu"),
     "max_lora_rank": (1, 8, 16, 32, 64, 128, 256),

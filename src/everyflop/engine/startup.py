@@ -17,6 +17,7 @@ from everyflop.hardware.device import choose_device, device_name
 from everyflop.hardware.roofline import Ceilings
 from everyflop.kernels.sampling.request_state import RequestState
 from everyflop.kernels.validation.first_start import choose_safe_kernels
+from everyflop.models.cache_types import cache_element_bytes, check_nvfp4_cache
 from everyflop.models.config import read_spec
 from everyflop.models.cost import ModelCost
 from everyflop.models.decoder import Decoder, decoder_cost
@@ -95,6 +96,8 @@ class Startup:
 
     def run(self) -> Started:
         config, device, spec = self.config, self.device, self.spec
+        if config.kv_cache_dtype == "nvfp4":
+            check_nvfp4_cache(spec)
         if self.samples and self.quantization and (line := self.quantization.expansion(self.dtype.itemsize)):
             log.warning(line)
         placement = choose_placement(config, self._sizes(), device)
@@ -152,7 +155,7 @@ class Startup:
             takes_images=images is not None,
             embedding_width=spec.hidden_size * config.enable_prompt_embeds,
         )
-        cost = decoder_cost(decoder, self.quantization, capacity.kv_dtype.itemsize)
+        cost = decoder_cost(decoder, self.quantization, capacity.kv_element_bytes)
         folders = [folder, choice.folder(config, folder)] if choice and choice.paged else [folder]
         reloader = Reloader(loader, decoder, self.layers, tower) if config.changes_weights else None
         return Started(runner, info, cost, ceilings, folders, reloader)
@@ -186,7 +189,7 @@ class Startup:
     def _sizes(self) -> Sizes:
         spec, element_bytes = self.held_spec(), self.dtype.itemsize
         movable = movable_bytes(spec, self.quantization, element_bytes)
-        kv_element_bytes = element_bytes if self.config.kv_cache_dtype == "auto" else 1
+        kv_element_bytes = cache_element_bytes(self.config.kv_cache_dtype, element_bytes)
         return Sizes.of(spec, self.weight_bytes(), movable, self.config.max_model_len, kv_element_bytes)
 
     def _sampler(self, capacity: Capacity) -> Sampler | None:

@@ -24,7 +24,7 @@ class ModelCost:
 
     spec: ModelSpec
     weight_bytes: int
-    kv_element_bytes: int
+    kv_element_bytes: float
     fp8_layers: bool = False
     routed_bytes: int = 0
 
@@ -38,7 +38,7 @@ class ModelCost:
         totals: dict[int, tuple[int, int]] = {}
         for read in (read for layer in self.spec.layers for read in layer.mixer.reads):
             size, flops = totals.get(window := read.most or self.spec.max_context, (0, 0))
-            totals[window] = size + read.elements * self.kv_element_bytes, flops + read.flops
+            totals[window] = size + int(read.elements * self.kv_element_bytes), flops + read.flops
         return totals
 
     @cached_property

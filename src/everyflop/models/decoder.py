@@ -82,7 +82,7 @@ class Decoder:
         return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
 
-def decoder_cost(decoder: Decoder, quantization: Quantization | None, kv_element_bytes: int) -> ModelCost:
+def decoder_cost(decoder: Decoder, quantization: Quantization | None, kv_element_bytes: float) -> ModelCost:
     """From the bytes that were really loaded."""
     dense = sum(linear.weight.nbytes for linear in find_parts(decoder, Linear))
     routed = sum(getattr(feed, "routed_bytes", 0) for layer in decoder.layers for feed in layer.feeds)

@@ -28,7 +28,7 @@ def working_bytes(spec: ModelSpec, sequences: int, step_tokens: int) -> int:
     return 3 * GIB // 2 + activations + 4 * spec.vocab_size * (2 * sequences + 1024)
 
 
-def context_bytes(spec: ModelSpec, tokens: int, element_bytes: int) -> int:
+def context_bytes(spec: ModelSpec, tokens: int, element_bytes: float) -> float:
     mixers = [layer.mixer for layer in spec.layers if layer.mixer.paged]
     return sum(min(tokens, 2 * (each.window or tokens)) * each.elements_read_per_key for each in mixers) * element_bytes
 
@@ -46,7 +46,9 @@ class Sizes:
     usual_kv: float
 
     @classmethod
-    def of(cls, spec: ModelSpec, weights: float, movable: float, context: int | None, kv_element_bytes: int) -> "Sizes":
+    def of(
+        cls, spec: ModelSpec, weights: float, movable: float, context: int | None, kv_element_bytes: float
+    ) -> "Sizes":
         lengths = [context or min(tokens, spec.max_context) for tokens in (LEAST_CONTEXT, USUAL_CONTEXT)]
         layers = sum(bool(layer.experts) for layer in spec.layers) or len(spec.layers)
         return cls(spec, weights, movable, layers, *(context_bytes(spec, each, kv_element_bytes) for each in lengths))

@@ -8,13 +8,16 @@ from torch import Tensor
 from everyflop.core.step import bucket_sizes
 from everyflop.kernels.attention.choice import tile_planner
 from everyflop.kernels.attention.kv_cache import KVCache, StateCache
+from everyflop.kernels.attention.nvfp4_pages import UNIT_SCALE
 from everyflop.kernels.runtime.launch import kernel_chip
+from everyflop.layers.attention import Attention
 from everyflop.layers.batch import Batch, LayerView
 from everyflop.models.decoder import Decoder
 from everyflop.models.layer_specs import AttentionSpec, LatentSpec, MixerSpec, NoMixerSpec
 from everyflop.runner.layout import Place, lay_out
-from everyflop.runner.sizing import Capacity
+from everyflop.runner.sizing import NVFP4, Capacity
 from everyflop.runner.sleep import SleepMemory
+from everyflop.runner.smoothing import key_smoothing
 
 
 class PagedModel:
@@ -34,7 +37,8 @@ class PagedModel:
         self._held = range(len(spec.layers)) if held is None else held
         self.layout = lay_out(spec, capacity.groups, self._held)
         self.storage = self._empty(
-            (self.layout.planes, capacity.pages, self.layout.width * capacity.page_size), capacity.kv_dtype
+            (self.layout.planes, capacity.pages, self._stored(self.layout.width) * capacity.page_size),
+            capacity.kv_dtype,
         )
         self.caches = [self._cache(index) for index in self._held]
         self.views = [self.view(spec.layers[index].mixer, index, repeatable) for index in self._held]
@@ -68,16 +72,34 @@ class PagedModel:
         if mixer.recurrent:
             tail, matrix = ((self.capacity.states, *shape) for shape in mixer.recurrent)
             return StateCache(self._empty(tail, like.dtype), self._empty(matrix, torch.float32))
-        writer = self.decoder.layers[self._held.index(index if mixer.cache_source is None else mixer.cache_source)]
+        source = index if mixer.cache_source is None else mixer.cache_source
+        writer = self.decoder.layers[self._held.index(source)]
         scales = getattr(writer.mixer, "cache_scales", (1.0, 1.0)) if self.storage.element_size() == 1 else (1.0, 1.0)
         # A latent layer's one tensor is both its keys and its values.
         tensors = [self._paged(place) for place in self.layout.places[index]]
-        return KVCache(tensors[0], tensors[-1], scales[0], scales[len(tensors) - 1])
+        if self.storage.dtype != NVFP4:
+            return KVCache(tensors[0], tensors[-1], scales[0], scales[len(tensors) - 1])
+        written = self.decoder.spec.layers[source].mixer
+        assert isinstance(writer.mixer, Attention) and isinstance(written, AttentionSpec)
+        smoothing = key_smoothing(writer.mixer, written)
+        # A checkpoint's scales only widen the range: smoothed and turned keys are not those that they were made for.
+        key_scale, value_scale = (UNIT_SCALE * max(scale, 1.0) for scale in scales)
+        return KVCache(
+            tensors[0],
+            tensors[1],
+            key_scale,
+            value_scale,
+            None if smoothing is None else smoothing.to(self.storage.device),
+        )
+
+    def _stored(self, elements: int) -> int:
+        """The entries of `storage` that this many elements take."""
+        return int(elements * self.capacity.kv_element_bytes) // self.capacity.kv_dtype.itemsize
 
     def _paged(self, place: Place) -> Tensor:
-        page_size = self.capacity.page_size
-        columns = self.storage[place.plane].narrow(1, place.column * page_size, place.heads * place.size * page_size)
-        return columns.unflatten(1, (place.heads, page_size, place.size))
+        page_size, column, size = self.capacity.page_size, self._stored(place.column), self._stored(place.size)
+        columns = self.storage[place.plane].narrow(1, column * page_size, place.heads * size * page_size)
+        return columns.unflatten(1, (place.heads, page_size, size))
 
     def view(self, mixer: MixerSpec, index: int, repeatable: bool = False) -> LayerView:
         """What `mixer` sees of a step if it attends to the cache of the layer `index`."""

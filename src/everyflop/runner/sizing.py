@@ -15,6 +15,7 @@ from everyflop.core.groups import LayerGroups
 from everyflop.hardware.chip import chip_of
 from everyflop.hardware.device import memory_bytes
 from everyflop.kernels.attention.tiles import MAX_GRAPH_TOKENS
+from everyflop.models.cache_types import NVFP4_BYTES, check_nvfp4_cache
 from everyflop.models.draft_specs import DrafterNeeds
 from everyflop.models.parameters import activation_values
 from everyflop.models.placement import GIB, default_batch
@@ -34,6 +35,8 @@ GPU_PAGE_SIZE, CPU_PAGE_SIZE = 32, 16
 MAX_INDEX = 2**31 - 1
 # Beyond one draft for every sequence.
 SPARE_DRAFT_TOKENS = 128
+# An NVFP4 cache is plain bytes.
+NVFP4 = torch.uint8
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +59,10 @@ class Capacity:
     @property
     def logit_rows(self) -> int:
         return max(self.sequences, self.drafting_tokens)
+
+    @property
+    def kv_element_bytes(self) -> float:
+        return _element_bytes(self.kv_dtype)
 
 
 def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
@@ -113,8 +120,10 @@ def plan_capacity(
     pages_a_sequence = groups.count * -(-max_length // page_size)
 
     kv_dtype = _kv_dtype(config, device, dtype)
+    if kv_dtype == NVFP4 and draft:
+        check_nvfp4_cache(draft)
     page_elements = sum(lay_out(model, groups, own).elements_per_token for model, own in models) * page_size
-    page_bytes = max(1, page_elements * kv_dtype.itemsize)
+    page_bytes = max(1, int(page_elements * _element_bytes(kv_dtype)))
     context_bytes = groups.most_pages(max_length, step_tokens, page_size) * page_bytes
     entry_bytes = sum(_state_bytes(model, dtype, own) for model, own in models)
 
@@ -177,9 +186,15 @@ def state_layout(config: EngineConfig, spec: ModelSpec, max_length: int) -> Stat
 def _kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> torch.dtype:
     if config.kv_cache_dtype == "auto":
         return dtype
+    if config.kv_cache_dtype == "nvfp4":
+        return NVFP4
     if device.type == "cuda" and not chip_of(device).has_fp8:
         raise ModelError(f"An FP8 KV cache needs sm_89 or later, and {chip_of(device).name} is older.")
     return torch.float8_e4m3fn
+
+
+def _element_bytes(kv_dtype: torch.dtype) -> float:
+    return NVFP4_BYTES if kv_dtype == NVFP4 else kv_dtype.itemsize
 
 
 def _state_bytes(spec: ModelSpec, dtype: torch.dtype, held: range | None) -> int:

@@ -11,6 +11,7 @@ from everyflop.bench.planning.precision import Precision, choose_precision, gguf
 from everyflop.bench.planning.sizes import read_sizes
 from everyflop.hardware.datasheets import Datasheet
 from everyflop.hardware.roofline import Ceilings, Work
+from everyflop.models.cache_types import NVFP4_BYTES, check_nvfp4_cache
 from everyflop.models.config import read_fields
 from everyflop.models.cost import ModelCost
 from everyflop.models.fields import Fields
@@ -32,7 +33,15 @@ class Footprint:
 
     spec: ModelSpec
     precision: Precision
-    kv_element_bytes: int
+    kv_element_bytes: float
+
+    def __post_init__(self) -> None:
+        if self.kv_element_bytes == NVFP4_BYTES:
+            check_nvfp4_cache(self.spec)
+
+    @property
+    def kv_cache_dtype(self) -> str:
+        return {NVFP4_BYTES: "nvfp4", 1: "fp8"}.get(self.kv_element_bytes, "bf16")
 
     @cached_property
     def mixers(self) -> Counter[MixerSpec]:
@@ -123,7 +132,7 @@ class Footprint:
     def _layers_kv_bytes(self, mixer: MixerSpec, most: int | None, elements: int, context: int, tp: int) -> int:
         # With more GPUs than KV heads, each head is stored more than once.
         copies, keys = max(tp // (mixer.head_counts or (1, 1))[1], 1), min(context, most or context)
-        return self.mixers[mixer] * copies * keys * elements * self.kv_element_bytes
+        return self.mixers[mixer] * copies * keys * int(elements * self.kv_element_bytes)
 
     def ceilings(self, gpu: Datasheet, tp: int = 1) -> Ceilings:
         """Of all the GPUs together. The rate for narrow linear layers stands in the FP8 slot, whatever their format."""

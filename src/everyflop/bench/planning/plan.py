@@ -160,7 +160,7 @@ def make_plan(deployment: Deployment, input_len: int, output_len: int, concurren
         gpu=deployment.gpu.key,
         tp=deployment.tp,
         quantization=model.precision.name,
-        kv_cache_dtype="fp8" if model.kv_element_bytes == 1 else "bf16",
+        kv_cache_dtype=model.kv_cache_dtype,
         input_len=input_len,
         output_len=output_len,
         parameters=model.parameters,

@@ -5,6 +5,7 @@ from typing import Any
 
 from everyflop.core.errors import InputError
 from everyflop.hardware.datasheets import Datasheet
+from everyflop.models.cache_types import NVFP4_BYTES
 from everyflop.models.fields import Fields
 from everyflop.models.gguf.types import gguf_matrices
 from everyflop.models.quantized.config import read_patterns
@@ -100,7 +101,7 @@ def choose_precision(name: str | None, checkpoint: Fields) -> Precision:
     return replace(PRECISIONS[name.lower()], skipped=_skipped(checkpoint))
 
 
-def kv_element_bytes(name: str | None, checkpoint: Fields) -> int:
+def kv_element_bytes(name: str | None, checkpoint: Fields) -> float:
     """As in our engine, auto is 16 bits. None is for a server that did not say, and may follow the checkpoint."""
     if name is None:
         return 1 if checkpoint.get("kv_cache_scheme") or checkpoint.get("kv_cache_quant_algo") else 2
@@ -108,7 +109,9 @@ def kv_element_bytes(name: str | None, checkpoint: Fields) -> int:
         return 2
     if name.lower().startswith("fp8"):
         return 1
-    raise InputError(f"kv_cache_dtype must be auto, bf16 or fp8, not {name!r}.")
+    if name.lower() == "nvfp4":
+        return NVFP4_BYTES
+    raise InputError(f"kv_cache_dtype must be auto, bf16, fp8 or nvfp4, not {name!r}.")
 
 
 def _skipped(settings: Fields) -> tuple[str, ...]:

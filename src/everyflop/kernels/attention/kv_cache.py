@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from everyflop.kernels.attention.nvfp4_pages import BLOCK, BLOCK_BYTES
+
 FP8_LARGEST = 448.0
 
 
@@ -12,12 +14,24 @@ class KVCache(NamedTuple):
     """Both tensors are [pages, kv_heads, page_size, head_dim], so one head's share of a page is contiguous.
 
     The true key is the stored one times `key_scale`, and likewise the value.
+
+    An NVFP4 cache is uint8, with 9 bytes for 16 channels. Its `smoothing` is float32 [kv_heads, head_dim].
     """
 
     keys: Tensor
     values: Tensor
     key_scale: float = 1.0
     value_scale: float = 1.0
+    smoothing: Tensor | None = None
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.keys.dtype == torch.uint8
+
+    @property
+    def head_dim(self) -> int:
+        """Of a value. A latent cache's keys are wider."""
+        return self.values.shape[3] // BLOCK_BYTES * BLOCK if self.is_nvfp4 else self.values.shape[3]
 
 
 class StateCache(NamedTuple):

@@ -9,8 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from everyflop.kernels.attention import nvfp4_decode
 from everyflop.kernels.attention.choice import AttentionTile, choose_tiles, padded, tile_planner
 from everyflop.kernels.attention.kv_cache import KVCache
+from everyflop.kernels.attention.nvfp4_pages import load_rows
 from everyflop.kernels.attention.paged_reference import Gather, attend_gathered, plan_gathers
 from everyflop.kernels.attention.prefill import Prompts, attend_prompts, plan_prompts, suits_prompts
 from everyflop.kernels.attention.tiles import TILE_FIELDS, Sequences, TilePlanner
@@ -127,7 +129,12 @@ def _attend(
         stored = indices < end
         if WINDOW:
             stored &= indices >= begin
-        if MASKED or query.shape[1] != HEAD_DIM:
+        if keys.dtype.element_ty == tl.uint8:
+            shares = (tl.broadcast_to(page, (KEYS,)).to(tl.int64) * PAGE_STRIDE)[:, None]
+            tokens, live = (indices % PAGE_SIZE)[:, None], stored[:, None] if MASKED else None
+            key = load_rows(keys + shares, tokens, live, PAGE_SIZE, HEAD_DIM, query.shape[1])
+            value = load_rows(values + shares, tokens, live, PAGE_SIZE, HEAD_DIM, query.shape[1])
+        elif MASKED or query.shape[1] != HEAD_DIM:
             readable = stored[:, None] & (dims < HEAD_DIM)
             key = tl.load(keys + offsets, mask=readable, other=0.0)
             value = key if TAIL else tl.load(values + offsets, mask=readable, other=0.0)
@@ -262,10 +269,11 @@ def _paged_attention_kernel(
         start += split * share
         end = tl.minimum(end, start + share)
 
-    KEY_DIM: tl.constexpr = HEAD_DIM + TAIL
+    NVFP4: tl.constexpr = keys.dtype.element_ty == tl.uint8
+    KEY_DIM: tl.constexpr = HEAD_DIM // 16 * 9 if NVFP4 else HEAD_DIM + TAIL
     keys += kv_head // PARTS * PAGE_SIZE * KEY_DIM
     values += kv_head // PARTS * PAGE_SIZE * KEY_DIM
-    if PDL and KEYS == 128 and not TAIL:
+    if PDL and KEYS == 128 and not TAIL and not NVFP4:
         # With so few blocks memory latency is the whole cost, and it can pass while the QKV GEMM ends.
         ahead = tl.minimum(start + tl.arange(0, 256), first_position)
         lines = tl.load(pages + ahead // PAGE_SIZE).to(tl.int64) * STRIDE + ahead % PAGE_SIZE * HEAD_DIM
@@ -277,7 +285,7 @@ def _paged_attention_kernel(
     if TAIL:
         queries += heads[:, None] * TAIL
     query = tl.load(queries + offsets, mask=live & (dims < HEAD_DIM), other=0.0)
-    if keys.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
+    if keys.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
         # FP8 widens to float16 in one instruction, and to bfloat16 in three.
         query = query.to(tl.float16)
     query_tail = query
@@ -339,7 +347,7 @@ def paged_attention(
     chip = kernel_chip(queries)
     if chip is None:
         return paged_attention_reference(queries, cache, plan, scale, window, sinks=sinks, cap=cap, chunked=chunked)
-    (tokens, heads, key_dim), (_, kv_heads, page_size, head_dim) = queries.shape, cache.values.shape
+    (tokens, heads, key_dim), (_, kv_heads, page_size, _), head_dim = queries.shape, cache.values.shape, cache.head_dim
     planner = tile_planner(chip, heads, kv_heads, queries.dtype, key_dim)
     groups, tail = heads // planner.group, key_dim - head_dim
     dims, tail_dims = padded(head_dim), padded(tail)
@@ -356,7 +364,15 @@ def paged_attention(
 
     splits = _split_buffers(planner, plan, queries, dims)
     for table, tile, buffers in ((long_tiles, long, (None,) * 3), (plan.short_tiles, short, splits)):
-        if len(table):
+        if (
+            len(table)
+            and table is not long_tiles
+            and plan.ahead is None
+            and nvfp4_decode.suits(chip, planner, queries, cache)
+        ):
+            step = queries, cache, out, plan.page_table, table, splits
+            nvfp4_decode.nvfp4_decode(chip, planner.group, *step, scale, window, sinks, cap, chunked)
+        elif len(table):
             launch(
                 _paged_attention_kernel,
                 (len(table) * groups,),

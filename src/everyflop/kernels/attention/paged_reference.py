@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from everyflop.kernels.attention.kv_cache import KVCache
+from everyflop.kernels.attention.nvfp4_pages import gather_rows
 from everyflop.kernels.attention.tiles import Sequences
 
 
@@ -72,6 +73,12 @@ def _as_rows(stored: Tensor, keys: Tensor) -> Tensor:
     return stored.as_strided((last // step + 1, stored.shape[3]), (step, 1))
 
 
+def _read(stored: Tensor, cache: KVCache, cache_rows: Tensor) -> Tensor:
+    if cache.is_nvfp4:
+        return gather_rows(stored, cache_rows * _row_step(stored))
+    return _as_rows(stored, cache.keys).index_select(0, cache_rows.flatten()).view(*cache_rows.shape, -1)
+
+
 def attend_gathered(
     queries: Tensor,
     cache: KVCache,
@@ -80,16 +87,10 @@ def attend_gathered(
     sinks: Tensor | None = None,
     cap: float | None = None,
 ) -> Tensor:
-    (_, heads, head_dim), width = queries.shape, cache.values.shape[3]
+    (_, heads, head_dim), width = queries.shape, cache.head_dim
     out = queries.new_zeros(len(queries), heads, width)
     for tokens, cache_rows, mask in gathers:
-        keys, values = (
-            _as_rows(stored, cache.keys)
-            .index_select(0, cache_rows.flatten())
-            .view(*cache_rows.shape, -1)
-            .to(queries.dtype)
-            for stored in (cache.keys, cache.values)
-        )
+        keys, values = (_read(stored, cache, cache_rows).to(queries.dtype) for stored in (cache.keys, cache.values))
         own = queries[tokens]
         # With one query each, the heads that share keys can be the rows of one GEMM.
         own = own.reshape(*keys.shape[:2], -1, head_dim) if tokens.shape[1] == 1 else own.transpose(1, 2)

@@ -15,6 +15,7 @@ from everyflop.hardware.chip import Chip
 from everyflop.kernels.attention.choice import padded
 from everyflop.kernels.attention.hopper import hopper_attention
 from everyflop.kernels.attention.kv_cache import KVCache
+from everyflop.kernels.attention.nvfp4_pages import load_rows
 from everyflop.kernels.attention.problem import AttentionProblem, reach
 from everyflop.kernels.attention.tiles import MAX_GRAPH_TOKENS, MAX_SHORT_QUERY, Sequences
 from everyflop.kernels.runtime.launch import await_inputs, launch
@@ -44,7 +45,7 @@ class Prompts(NamedTuple):
 
 def suits_prompts(chip: Chip, queries: Tensor, cache: KVCache) -> bool:
     tokens, _, head_dim = queries.shape
-    fits = head_dim in (64, 96, 128, 256) and head_dim == cache.values.shape[3] and queries.element_size() == 2
+    fits = head_dim in (64, 96, 128, 256) and head_dim == cache.head_dim and queries.element_size() == 2
     return tokens > MAX_GRAPH_TOKENS and chip.has_wgmma and fits
 
 
@@ -110,7 +111,12 @@ def _copy_pages_kernel(
     targets = (head * capacity + tl.load(run + 3) + steps) * HEAD_DIM + dims
     inside = live & (dims < HEAD_DIM)
     await_inputs(PDL)
-    key, value = tl.load(keys + sources, mask=inside), tl.load(values + sources, mask=inside)
+    if keys.dtype.element_ty == tl.uint8:
+        shares = pages.to(tl.int64) * PAGE_STRIDE + (first_head + head) * (PAGE_SIZE * HEAD_DIM // 16 * 9)
+        key = load_rows(keys + shares, positions % PAGE_SIZE, live, PAGE_SIZE, HEAD_DIM, DIMS)
+        value = load_rows(values + shares, positions % PAGE_SIZE, live, PAGE_SIZE, HEAD_DIM, DIMS)
+    else:
+        key, value = tl.load(keys + sources, mask=inside), tl.load(values + sources, mask=inside)
     tl.store(copied_keys + targets, key.to(tl.float32), mask=inside)
     tl.store(copied_values + targets, value.to(tl.float32) * value_scale, mask=inside)
 
@@ -127,7 +133,7 @@ def attend_prompts(
     out: Tensor,
 ) -> None:
     """The rows of the short chunks within `prompts.tokens` get zeros, so they must be attended to afterwards."""
-    _, kv_heads, page_size, head_dim = cache.keys.shape
+    (_, kv_heads, page_size, _), head_dim = cache.keys.shape, cache.head_dim
     group = queries.shape[1] // kv_heads
     keys, values = queries.new_empty(2, prompts.kv_heads_at_once, prompts.key_capacity, head_dim)
     for first in range(0, kv_heads, prompts.kv_heads_at_once):

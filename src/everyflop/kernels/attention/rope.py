@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from everyflop.kernels.attention.kv_cache import KVCache, to_cache_type
+from everyflop.kernels.attention.nvfp4_append import nvfp4_append
 from everyflop.kernels.elementwise.norm import Norm, rms_norm_reference
 from everyflop.kernels.runtime.launch import await_inputs, kernel_chip, launch
 
@@ -36,7 +37,7 @@ PLAIN_HEADS = HeadLayout()
 def rope_append_reference(
     qkv: Tensor,
     cache: KVCache,
-    kv_slots: Tensor,
+    kv_slots: Tensor | None,
     rotations: Tensor | None,
     rotation_rows: Tensor,
     head_norms: Norm | None = None,
@@ -66,7 +67,9 @@ def rope_append_reference(
     if query_gains is not None:
         queries = queries * query_gains[rotation_rows][:, None, None]
     if layout.kv_parts:
-        if kv_slots.min() < 0:
+        if kv_slots is None:
+            kv_slots = torch.arange(len(qkv), device=qkv.device)
+        elif kv_slots.min() < 0:
             real = kv_slots >= 0
             kv_slots, keys, values = kv_slots[real], keys[real], values[real]
         pages, offsets = kv_slots // page_size, kv_slots % page_size
@@ -129,7 +132,7 @@ def _rope_append_kernel(
     is_value = heads >= HEADS + KV_HEADS
     pairs = tl.arange(0, BLOCK_HALF)[None, :]
     in_half = pairs < HALF
-    kv_slot = tl.load(kv_slots + token).to(tl.int64)
+    kv_slot = token if kv_slots is None else tl.load(kv_slots + token).to(tl.int64)
     if rotations is not None:
         angles = rotations + tl.load(rotation_rows + token).to(tl.int64) * 2 * HALF + pairs
         cos = tl.load(angles, mask=in_half, other=0.0)
@@ -185,7 +188,7 @@ def _rope_append_kernel(
 def rope_append(
     qkv: Tensor,
     cache: KVCache,
-    kv_slots: Tensor,
+    kv_slots: Tensor | None,
     rotations: Tensor | None,
     rotation_rows: Tensor,
     head_norms: Norm | None = None,
@@ -194,10 +197,19 @@ def rope_append(
 ) -> Tensor:
     """Store each token's key and value at its KV slot, and return the queries as [tokens, heads, head_dim].
 
-    A negative slot marks padding. A row of `rotations` is float32 cosines, then sines; None leaves positions out.
+    A negative slot marks padding. With no slots, the tokens fill the cache in order.
+    A row of `rotations` is float32 cosines, then sines; None leaves positions out.
     `head_norms.weight` has a row of weights for the queries, one for the keys, and perhaps one for the values.
     `query_gains` has a float32 factor for the queries at each of the rotation rows.
     """
+    if cache.is_nvfp4:
+        assert kv_slots is not None
+        # A block's scale needs the whole head turned first, so the step's keys and values wait in pages of one token.
+        keys, values = qkv.new_empty(2, len(qkv), cache.keys.shape[1], 1, cache.head_dim)
+        queries = rope_append(
+            qkv, KVCache(keys, values), None, rotations, rotation_rows, head_norms, layout, query_gains
+        )
+        return nvfp4_append(queries, keys[:, :, 0], values[:, :, 0], cache, kv_slots if layout.kv_parts else None)
     chip = kernel_chip(qkv)
     if chip is None:
         return rope_append_reference(qkv, cache, kv_slots, rotations, rotation_rows, head_norms, layout, query_gains)
@@ -208,7 +220,7 @@ def rope_append(
     launch(
         _rope_append_kernel,
         (len(qkv), triton.cdiv(heads + (2 * kv_heads if layout.kv_parts else 0), HEADS_PER_BLOCK)),
-        *(qkv, queries, *cache, kv_slots, rotations, rotation_rows, query_gains, *(head_norms or (None, 0.0))),
+        *(qkv, queries, *cache[:4], kv_slots, rotations, rotation_rows, query_gains, *(head_norms or (None, 0.0))),
         *(heads, kv_heads, head_dim, page_size, cache.keys.stride(0), half, *layout),
         NORMS=len(head_norms.weight) if head_norms else 0,
         BLOCK_HALF=triton.next_power_of_2(half),

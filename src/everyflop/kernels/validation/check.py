@@ -22,6 +22,7 @@ from everyflop.kernels.validation.gguf_cases import gguf_cases
 from everyflop.kernels.validation.hopper_gemm_cases import layer_gemm_cases
 from everyflop.kernels.validation.library_cases import library_cases
 from everyflop.kernels.validation.moe_cases import expert_cases
+from everyflop.kernels.validation.nvfp4_cache_cases import nvfp4_cache_cases
 from everyflop.kernels.validation.recurrent_cases import delta_cases, mamba_cases
 from everyflop.kernels.validation.resources import Resources, resources_of
 from everyflop.kernels.validation.sampling_cases import SAMPLING_CASES
@@ -53,7 +54,7 @@ class Launch(NamedTuple):
 
 def cases_in_engine(chip: Chip) -> list[Case]:
     cases = delta_cases() + engine_cases(chip) + stream_cases() + weight_only_cases() + list(SAMPLING_CASES)
-    cases += gguf_cases() + mamba_cases()
+    cases += gguf_cases() + mamba_cases() + nvfp4_cache_cases(chip)
     return cases + attention_engine_cases(chip) + layer_gemm_cases(chip) + expert_cases(chip) + encoder_cases()
 
 

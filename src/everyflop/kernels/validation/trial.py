@@ -17,7 +17,9 @@ from everyflop.kernels.validation.case import Case
 from everyflop.kernels.validation.check import cases_in_engine, compile_ahead, launches_of, still_works, validate_case
 
 # Each of these is a faster way to do what another kernel does too.
-OPTIONAL_KERNELS = frozenset({"gemm/block_scaled", "gemm/stream_gemm", "moe/expert_gemv", "recurrent/delta_chunks"})
+OPTIONAL_KERNELS = frozenset(
+    {"attention/nvfp4_decode", "gemm/block_scaled", "gemm/stream_gemm", "moe/expert_gemv", "recurrent/delta_chunks"}
+)
 # The references of these run among other kernels. Attention and sampling shape the whole step, so theirs do not.
 SEPARABLE_FOLDERS = frozenset({"gemm", "moe", "recurrent"})
 SEPARABLE_KERNELS = frozenset(f"elementwise/{name}" for name in ("norm", "layer_norm", "activation", "pointwise"))
@@ -30,6 +32,7 @@ _NEEDS = {
     **dict.fromkeys(("latent_attention", "latent_append", "head_gemm", "head_adapters"), "latent"),
     **dict.fromkeys(("layer_norm", "activated_linear", "encoder_attention"), "encoder"),
     "add_adapters": "adapters",
+    **dict.fromkeys(("nvfp4_cache_append", "nvfp4_cache_attention"), "nvfp4 cache"),
     **dict.fromkeys(("gguf_linear", "gguf_experts"), "gguf"),
 }
 

@@ -12,9 +12,11 @@ import xxhash
 from everyflop import __version__
 from everyflop.core.config import EngineConfig
 from everyflop.hardware.device import device_name
+from everyflop.kernels.attention.nvfp4_pages import VERSION as NVFP4_VERSION
 from everyflop.models.config import CONFIG_FILES
 from everyflop.models.loading.checkpoint import shard_paths
 from everyflop.runner.paged_model import PagedModel
+from everyflop.runner.sizing import NVFP4
 from everyflop.support.progress import progress_bar
 
 _HASHING_THREADS = 8
@@ -65,7 +67,7 @@ def _model_facts(folder: Path, model: PagedModel, dummy: bool) -> dict[str, Any]
     return {
         "files": _hash_files([_config_file(folder), *([] if dummy else shard_paths(folder))]),
         "dtype": str(model.hidden.dtype),
-        "kv_dtype": str(model.capacity.kv_dtype),
+        "kv_dtype": f"nvfp4 v{NVFP4_VERSION}" if model.capacity.kv_dtype == NVFP4 else str(model.capacity.kv_dtype),
         "page": [model.capacity.page_size, layout.planes, layout.width],
         "groups": [groups.full, groups.windowed, groups.window],
         "layers": [[index, layout.groups[index], places] for index, places in sorted(layout.places.items())],
