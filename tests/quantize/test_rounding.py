@@ -61,7 +61,7 @@ def test_gptq_matches_the_textbook_update():
     """Optimal brain surgery in float64: after each column, move the others, and take it out of the inverse."""
     values, inputs = problem()
     moments = inputs.T @ inputs
-    matrix = round_with_correction(values, moments, scheme_format("w4a16", {160}), torch.float32)
+    (matrix,) = round_with_correction([values], [moments], scheme_format("w4a16", {160}), torch.float32)
     inverse = torch.linalg.inv(moments.double() + 0.01 * moments.diagonal().mean() * torch.eye(160))
     expected, steps = values.double(), steps_of(matrix).double()
     for column in moments.diagonal().argsort(descending=True).tolist():
@@ -77,14 +77,14 @@ def test_correction_lowers_the_error_of_the_gemm_on_other_inputs(scheme):
     seen, unseen = inputs.chunk(2)
     format_ = scheme_format(scheme, {160})
     plain = round_to_nearest(values, format_, torch.float32)
-    corrected = round_with_correction(values, seen.T @ seen, format_, torch.float32)
+    (corrected,) = round_with_correction([values], [seen.T @ seen], format_, torch.float32)
     errors = [(unseen @ (matrix.dequantized() - values).T).norm() for matrix in (plain, corrected)]
     assert errors[1] < 0.6 * errors[0]
 
 
 def test_inputs_that_are_all_zero_leave_plain_rounding_and_nan_is_refused():
     values, format_ = problem()[0], scheme_format("w4a16", {160})
-    corrected = round_with_correction(values, torch.zeros(160, 160), format_, torch.float32)
+    (corrected,) = round_with_correction([values], [torch.zeros(160, 160)], format_, torch.float32)
     assert torch.equal(corrected.codes, round_to_nearest(values, format_, torch.float32).codes)
     with pytest.raises(ModelError, match="NaN"):
-        round_with_correction(values, torch.full((160, 160), float("nan")), format_, torch.float32)
+        round_with_correction([values], [torch.full((160, 160), float("nan"))], format_, torch.float32)

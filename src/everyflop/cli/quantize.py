@@ -35,6 +35,10 @@ def quantize(
     rounding = f"calibrated on {written.calibration_tokens:,} tokens" if calibration else "rounded to nearest"
     sizes = f"{written.written_bytes / 1e6:,.1f} MB, from {written.source_bytes / 1e6:,.1f} MB"
     print(f"Wrote {out}: {written.format.scheme}, {scales}, {rounding}; {sizes}.")
+    if written.unreached_experts:
+        print(
+            f"No token was routed to {written.unreached_experts:,} of the experts. Those were fitted to all the text."
+        )
     print(f"To see what it cost: everyflop perplexity {shlex.join([str(out), 'TEXT', '--against', model])}")
 
 

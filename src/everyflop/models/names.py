@@ -23,8 +23,7 @@ _PREFIXES = (
     *((f"{root}norm_f.", "model.norm.") for root in ("backbone.", "model.")),
     *((stored, "model.") for stored in ("model.decoder.", "decoder.", "backbone.")),
 )
-# Families whose plain names no other program reads, and where they keep their layers.
-RENAMED_FAMILIES = ("gpt2", "opt", "nemotron_h")
+# Where GPT-2, OPT and Nemotron-H keep their layers.
 _LAYERS = ("transformer.h.", "model.decoder.layers.", "backbone.layers.")
 _CONV1D = re.compile(r"model\.layers\.\d+\.(attn|mlp)\.c_(attn|proj|fc)\.weight")
 

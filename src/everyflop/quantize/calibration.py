@@ -9,20 +9,25 @@ import torch
 from torch import Tensor
 
 from everyflop.core.errors import InputError
-from everyflop.kernels.attention.kv_cache import KVCache
-from everyflop.kernels.attention.paged import plan_attention
+from everyflop.core.step import EMPTY_STATE_ROW
+from everyflop.kernels.attention.kv_cache import KVCache, StateCache
+from everyflop.kernels.attention.paged import AttentionPlan, plan_attention
 from everyflop.kernels.attention.tiles import Sequences
 from everyflop.kernels.elementwise.norm import Norm, rms_norm_reference
 from everyflop.kernels.gemm.epilogue import Epilogue
+from everyflop.kernels.recurrent.state_rows import make_rows
 from everyflop.layers.batch import Batch
-from everyflop.layers.layer import Layer
+from everyflop.layers.latent import Latent
+from everyflop.layers.layer import FeedForward
 from everyflop.layers.weights import Weight
-from everyflop.models.layer_specs import AttentionSpec
+from everyflop.models.layer_specs import AttentionSpec, ExpertSpec, LatentSpec, MixerSpec
 from everyflop.models.linears import LinearSpec, model_linears
 from everyflop.models.loading.checkpoint import Checkpoint
 from everyflop.models.loading.loader import Loader
-from everyflop.models.loading.quantized.matrix import Matrix, fused_weight
+from everyflop.models.loading.moe import load_experts
+from everyflop.models.loading.quantized.matrix import Matrix
 from everyflop.models.spec import ModelSpec
+from everyflop.quantize.experts import ObservedExperts
 from everyflop.quantize.windows import read_windows
 from everyflop.runner.sizing import GPU_PAGE_SIZE
 
@@ -33,10 +38,9 @@ log = logging.getLogger(__name__)
 
 def calibration_windows(text: Path, folder: Path, spec: ModelSpec, max_tokens: int) -> list[list[int]]:
     """Windows of one length, spread evenly over the text."""
-    mixers = [layer.mixer for layer in spec.layers]
-    if spec.layer_input_size or not all(isinstance(mixer, AttentionSpec) and mixer.paged for mixer in mixers):
+    if spec.layer_input_size or any(layer.mixer.cache_source is not None for layer in spec.layers):
         raise InputError(
-            f"Calibration needs layers of plain attention that stand alone, and {spec.family}'s do not. "
+            f"Calibration runs one layer at a time, and this {spec.family}'s share their caches or inputs. "
             "Leave out --calibration."
         )
     length = min(WINDOW_TOKENS, max_tokens, spec.rope_switch or spec.max_context)
@@ -51,10 +55,10 @@ def calibration_windows(text: Path, folder: Path, spec: ModelSpec, max_tokens: i
 
 @dataclass
 class _Observed:
-    """A weight that sums x xᵀ over its inputs for as long as it has `moments`."""
+    """A weight that sums x xᵀ over its inputs."""
 
     inner: Weight
-    moments: Tensor | None
+    moments: Tensor
 
     @property
     def rows(self) -> int:
@@ -65,14 +69,13 @@ class _Observed:
         return self.inner.nbytes
 
     def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
-        if self.moments is not None:
-            inputs = (rms_norm_reference(x, norm) if norm else x).float()
-            self.moments.addmm_(inputs.T, inputs)
+        inputs = (rms_norm_reference(x, norm) if norm else x).float()
+        self.moments.addmm_(inputs.T, inputs)
         self.inner.multiply(x, norm, epilogue)
 
 
 class Calibration(Loader):
-    """For each layer: `observe`, `take_moments` and `replace` for each of its linear layers, then `advance`.
+    """For each layer: `observe`, then round its modules with what was seen and `replace` them, then `advance`.
 
     So a layer is calibrated on what the quantised layers before it give, and corrects some of their error too.
     """
@@ -81,48 +84,71 @@ class Calibration(Loader):
         super().__init__(spec, checkpoint, dtype, len(windows[0]))
         self._hidden = self.embedding()[torch.tensor(windows, device=checkpoint.device)]
         self._hidden *= self.embedding_scale()
-        self._observed: dict[LinearSpec, _Observed] = {}
-        self._layer: Layer
-
-    def weight(self, linear_spec: LinearSpec) -> Weight:
-        moments = torch.zeros(linear_spec.columns, linear_spec.columns, device=self.checkpoint.device)
-        self._observed[linear_spec] = _Observed(super().weight(linear_spec), moments)
-        return self._observed[linear_spec]
+        if (positions := self.positions()) is not None:
+            self._hidden += positions[: len(windows[0])]
+        self.routed: ObservedExperts | None = None
+        self._index, self._observing = 0, False
+        self._moments: dict[str, Tensor] = {}
+        self._replaced: dict[str, Matrix] = {}
 
     def observe(self, index: int) -> None:
-        self._observed.clear()
-        self._layer, mixer = self.layer(index), self.spec.layers[index].mixer
-        assert isinstance(mixer, AttentionSpec)
-        self._batch, self._cache = _one_window(mixer, self._hidden[0])
+        self._index, self._observing = index, True
+        self._replaced.clear()
+        layer, mixer = self.layer(index), self.spec.layers[index].mixer
+        batch, cache = _one_window(mixer, self._hidden[0])
         for window in self._hidden:
-            self._run(window.clone())
+            layer.forward(window.clone(), batch, cache)
+            if isinstance(layer.mixer, Latent) and isinstance(cache, KVCache):
+                # This matrix is never applied to its inputs, which are the cached latents.
+                latents = cache.keys.flatten(0, 2)[: len(window), : layer.mixer.head_matrices.shape[2]].float()
+                self._moments_of(layer.mixer.expand_latent.name, latents.shape[1]).addmm_(latents.T, latents)
 
     def take_moments(self, linear_spec: LinearSpec) -> Tensor:
-        observed = self._observed[linear_spec]
-        moments, observed.moments = observed.moments, None
-        assert moments is not None
-        return moments
+        return self._moments.pop(linear_spec.name)
 
-    def replace(self, linear_spec: LinearSpec, quantized: Matrix) -> None:
-        values = Matrix("dense", quantized.dequantized().to(self.dtype))
-        self._observed[linear_spec].inner = fused_weight([values], linear_spec.gated)
+    def replace(self, module: str, quantized: Matrix) -> None:
+        self._replaced[module] = quantized
 
     def advance(self) -> None:
+        self.routed, self._observing = None, False
+        self._moments.clear()
+        layer = self.layer(self._index)
+        batch, cache = _one_window(self.spec.layers[self._index].mixer, self._hidden[0])
         for window in self._hidden:
-            window.copy_(self._run(window.clone()))
+            layer.forward(window, batch, cache)
 
-    def _run(self, residual: Tensor) -> Tensor:
-        self._layer.forward(residual, self._batch, self._cache)
-        return residual
+    def matrix(self, module: str, rows: int, columns: int) -> Matrix:
+        if module in self._replaced:
+            return Matrix("dense", self._replaced.pop(module).dequantized().to(self.dtype))
+        return super().matrix(module, rows, columns)
+
+    def fused(self, linear_spec: LinearSpec) -> Weight:
+        weight = super().fused(linear_spec)
+        return _Observed(weight, self._moments_of(linear_spec.name, linear_spec.columns)) if self._observing else weight
+
+    def experts(self, layer_name: str, spec: ExpertSpec, norm: Norm) -> FeedForward:
+        block = load_experts(self, layer_name, spec, norm)
+        self.routed = ObservedExperts(block) if self._observing else None
+        return self.routed or block
+
+    def _moments_of(self, module: str, columns: int) -> Tensor:
+        return self._moments.setdefault(module, torch.zeros(columns, columns, device=self.checkpoint.device))
 
 
-def _one_window(spec: AttentionSpec, hidden: Tensor) -> tuple[Batch, KVCache]:
+def _one_window(spec: MixerSpec, hidden: Tensor) -> tuple[Batch, KVCache | StateCache | None]:
     """A step that computes a whole window, and a cache for it. Every window uses the same two."""
-    length = len(hidden)
-    pages = -(-length // GPU_PAGE_SIZE)
-    keys, values = hidden.new_zeros(2, pages, spec.kv_heads, GPU_PAGE_SIZE, spec.head_dim)
-    cache, zero = KVCache(keys, values), np.zeros(1, np.int32)
+    length, zero = len(hidden), np.zeros(1, np.int32)
+    pages, sequences = -(-length // GPU_PAGE_SIZE), Sequences(zero, zero + length, zero)
     positions, page_table = (torch.arange(count, dtype=torch.int32, device=hidden.device) for count in (length, pages))
-    queries = hidden.new_empty(length, spec.heads, spec.head_dim)
-    attention = plan_attention(Sequences(zero, zero + length, zero), page_table[None], queries, cache, spec.window)
-    return Batch(positions, positions, positions, attention), cache
+    if isinstance(spec, AttentionSpec | LatentSpec):
+        tensors = [hidden.new_zeros(pages, heads, GPU_PAGE_SIZE, size) for heads, size in spec.paged]
+        cache, queries = KVCache(tensors[0], tensors[-1]), hidden.new_empty(length, spec.heads, spec.paged[0][1])
+        attention = plan_attention(sequences, page_table[None], queries, cache, spec.window)
+        return Batch(positions, positions, positions, attention), cache
+    state_rows = make_rows([[0, length, *EMPTY_STATE_ROW[2:]]], hidden.device)
+    no_attention = AttentionPlan(sequences, page_table[None], page_table[:0], page_table[:0])
+    batch = Batch(positions, positions, positions, no_attention, state_rows=state_rows)
+    if not spec.recurrent:
+        return batch, None
+    tail, matrix = spec.recurrent
+    return batch, StateCache(hidden.new_zeros(1, *tail), hidden.new_zeros(1, *matrix, dtype=torch.float32))

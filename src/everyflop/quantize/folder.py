@@ -21,6 +21,7 @@ SHARD_BYTES = 2 << 30
 COMPANION_FILES = (
     *("generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
     *("merges.txt", "tekken.json", "chat_template.*", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
 
 
@@ -89,14 +90,16 @@ class ShardWriter:
         self.total_bytes = 0
         self._folder = folder
         self._pending: dict[str, Tensor] = {}
+        self._pending_bytes = 0
         self._shards: list[list[str]] = []
 
     def add(self, tensors: dict[str, Tensor]) -> None:
         """Tensors that are added together share a shard."""
         size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._pending and size + sum(tensor.nbytes for tensor in self._pending.values()) > SHARD_BYTES:
+        if self._pending and size + self._pending_bytes > SHARD_BYTES:
             self._flush()
         self._pending |= {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+        self._pending_bytes += size
         self.total_bytes += size
 
     def finish(self) -> None:
@@ -120,4 +123,4 @@ class ShardWriter:
         # safetensors leaves the file to its owner alone, and a server may run as someone else.
         path.chmod(self._folder.stat().st_mode & 0o666)
         self._shards.append(list(self._pending))
-        self._pending = {}
+        self._pending, self._pending_bytes = {}, 0

@@ -1,5 +1,6 @@
 """GPTQ (Frantar et al., 2022): each column's rounding error is made up for by the columns not yet rounded."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -15,29 +16,41 @@ BLOCK_COLUMNS = 128
 DAMPINGS = (0.01, 0.1, 1.0)
 
 
-def round_with_correction(values: Tensor, moments: Tensor, format_: Format, scale_dtype: torch.dtype) -> Matrix:
-    """`moments` is the sum of x xᵀ over the layer's inputs, [k, k].
+def round_with_correction(
+    matrices: Sequence[Tensor], moments: Sequence[Tensor], format_: Format, scale_dtype: torch.dtype
+) -> list[Matrix]:
+    """Matrices of one shape, each with the sum of x xᵀ over its inputs, [k, k]. They share the launches of a column.
 
     The columns with the largest inputs go first. The scales are fixed beforehand, so the result keeps its columns in
     place, and needs no reordering when it runs.
     """
-    plain = round_to_nearest(values, format_, scale_dtype)
-    assert plain.scale is not None
-    order = moments.diagonal().argsort(descending=True, stable=True)
-    shares = _error_shares(moments[order[:, None], order])
-    # Transposed, so that a column is contiguous.
-    columns = values.float().T[order].contiguous()
-    steps = group_scales(plain.scale, plain.row_scale).T[order // (format_.group or len(order))].contiguous()
-    rounded = torch.empty_like(columns)
-    for start in range(0, len(columns), BLOCK_COLUMNS):
-        block, rest = slice(start, start + BLOCK_COLUMNS), slice(start + BLOCK_COLUMNS, None)
-        errors = columns[block]
-        # Each column becomes its own error. Its shares are zero for itself and for the columns before it.
-        for column, step, share, out in zip(errors, steps[block], shares[block, block], rounded[block], strict=True):
-            _round_in_place(torch.div(column, step, out=out), format_.kind)
-            errors.addr_(share, column.addcmul_(out, step, value=-1).clone(), alpha=-1)
-        columns[rest].addmm_(shares[block, rest].T, errors, alpha=-1)
-    return replace(plain, codes=nearest_codes(rounded[order.argsort()].T.contiguous(), format_.kind))
+    plain = [round_to_nearest(values, format_, scale_dtype) for values in matrices]
+    orders = [each.diagonal().argsort(descending=True, stable=True) for each in moments]
+    shares = torch.stack(
+        [_error_shares(each[order[:, None], order]) for each, order in zip(moments, orders, strict=True)]
+    )
+    # [matrices, k, n], so that a column is contiguous.
+    columns = torch.stack([values.float().T[order] for values, order in zip(matrices, orders, strict=True)])
+    steps = torch.stack([_steps(matrix, order) for matrix, order in zip(plain, orders, strict=True)])
+    rounded, count = torch.empty_like(columns), columns.shape[1]
+    for start in range(0, count, BLOCK_COLUMNS):
+        end = min(start + BLOCK_COLUMNS, count)
+        for index in range(start, end):
+            column, step, later = columns[:, index], steps[:, index], slice(index + 1, end)
+            _round_in_place(out := torch.div(column, step, out=rounded[:, index]), format_.kind)
+            # Each column becomes its own error.
+            error = column.addcmul_(out, step, value=-1)
+            columns[:, later].addcmul_(shares[:, index, later, None], error[:, None], value=-1)
+        columns[:, end:].baddbmm_(shares[:, start:end, end:].mT, columns[:, start:end], alpha=-1)
+    return [
+        replace(matrix, codes=nearest_codes(values[order.argsort()].T.contiguous(), format_.kind))
+        for matrix, values, order in zip(plain, rounded, orders, strict=True)
+    ]
+
+
+def _steps(matrix: Matrix, order: Tensor) -> Tensor:
+    assert matrix.scale is not None
+    return group_scales(matrix.scale, matrix.row_scale).T[order // (len(order) // matrix.scale.shape[1])]
 
 
 def _round_in_place(scaled: Tensor, kind: Kind) -> None:

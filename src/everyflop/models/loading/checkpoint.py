@@ -31,6 +31,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def unread(self) -> list[str]: ...
 
+    def published_name(self, name: str) -> str:
+        """What a checkpoint in the Hugging Face layout calls the tensor."""
+        return name
+
     def stored(self, name: str) -> Tensor:
         """The tensor as it was saved, on the device."""
         return self._copy(self.view(name))
@@ -76,6 +80,10 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def unread(self) -> list[str]:
         return sorted(self._unread)
+
+    def published_name(self, name: str) -> str:
+        stored_name = self._files[name][1]
+        return stored_name if plain_name(stored_name) == name else name
 
     def plain_name(self, stored_name: str) -> str:
         return plain_name(stored_name)
