@@ -26,6 +26,7 @@ def throughput(
     load_format: options.LoadFormat = "auto",
     quantization: options.Quantization = None,
     kv_cache_dtype: options.KVCacheDtype = "auto",
+    lm_head_dtype: options.LMHeadDtype = "auto",
     max_model_len: options.MaxModelLen = None,
     max_num_seqs: options.MaxNumSeqs = None,
     max_num_batched_tokens: options.MaxNumBatchedTokens = None,

@@ -39,6 +39,7 @@ def chat(
     tensor_parallel_size: options.TensorParallelSize = 1,
     quantization: options.Quantization = None,
     kv_cache_dtype: options.KVCacheDtype = "auto",
+    lm_head_dtype: options.LMHeadDtype = "auto",
     max_model_len: options.MaxModelLen = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = EngineConfig.gpu_memory_utilization,
     cpu_offload_gb: options.CpuOffloadGb = 0,

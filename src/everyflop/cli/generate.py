@@ -55,6 +55,7 @@ def generate(
     tensor_parallel_size: options.TensorParallelSize = 1,
     quantization: options.Quantization = None,
     kv_cache_dtype: options.KVCacheDtype = "auto",
+    lm_head_dtype: options.LMHeadDtype = "auto",
     max_model_len: options.MaxModelLen = None,
     max_num_seqs: options.MaxNumSeqs = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = EngineConfig.gpu_memory_utilization,

@@ -39,6 +39,7 @@ TemplateKwargs = Annotated[str | None, _engine('Variables for the template, such
 TensorParallelSize = Annotated[int, _engine("GPUs that share each layer.")]
 Quantization = Annotated[str | None, _engine("fp8 quantises while loading. Dummy weights also take w4a16 and nvfp4.")]
 KVCacheDtype = Annotated[str, _engine("auto, fp8 to halve the cache, or nvfp4 for 28% of it.")]
+LMHeadDtype = Annotated[str, _engine("auto, or fp8 to halve the output head.")]
 MaxModelLen = Annotated[int | None, _engine("The context, in tokens.")]
 MaxNumSeqs = Annotated[int | None, _engine("Sequences that run at once.")]
 MaxNumBatchedTokens = Annotated[int | None, _engine("Tokens in one step.")]

@@ -25,6 +25,7 @@ def perplexity(
     against: Annotated[str | None, typer.Option(help="A reference model, which runs as it is stored.")] = None,
     quantization: Annotated[str | None, typer.Option(help="fp8 quantises MODEL while it loads.")] = None,
     kv_cache_dtype: Annotated[str, typer.Option(help="auto, fp8 or nvfp4, for MODEL alone.")] = "auto",
+    lm_head_dtype: Annotated[str, typer.Option(help="auto or fp8, for MODEL alone.")] = "auto",
     context: Annotated[int | None, typer.Option(min=2, help="Tokens a window. Default: up to 2,048.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=2, help="Read only this many tokens of the text.")] = None,
     dtype: Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")] = "auto",
@@ -41,6 +42,7 @@ def perplexity(
         dtype=dtype,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
+        lm_head_dtype=lm_head_dtype,
         device=device,
     )
     quality = measure(config, text, against, context, max_tokens)
@@ -52,8 +54,9 @@ def perplexity(
 
 def _rows(quality: "Quality") -> list[tuple[str, str]]:
     cache = quality.dtype if quality.kv_cache_dtype == "auto" else quality.kv_cache_dtype
+    head = "" if quality.lm_head_dtype == "auto" else f", {quality.lm_head_dtype} head"
     rows = [
-        ("Model", f"{quality.model} ({quality.quantization or quality.dtype} weights, {cache} cache)"),
+        ("Model", f"{quality.model} ({quality.quantization or quality.dtype} weights, {cache} cache{head})"),
         ("Scored", f"{quality.tokens:,} tokens in windows of {quality.context:,}, on {quality.device}"),
         ("Perplexity", f"{quality.perplexity:,.3f}"),
     ]

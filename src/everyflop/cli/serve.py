@@ -149,6 +149,7 @@ def serve(
     kv_events_config: Annotated[str, _fleet("Publish KV-cache events, in vLLM's JSON form.")] = "{}",
     quantization: Annotated[str | None, _engine("fp8 quantises the weights as they load.")] = None,
     kv_cache_dtype: Annotated[str, _engine("auto, fp8 (half the size) or nvfp4 (28%).")] = EngineConfig.kv_cache_dtype,
+    lm_head_dtype: Annotated[str, _engine("auto, or fp8 to halve the output head.")] = EngineConfig.lm_head_dtype,
     device: Annotated[str, _engine("auto, cuda or cpu.")] = EngineConfig.device,
     max_model_len: Annotated[int | None, _engine("The context, in tokens.")] = None,
     max_num_seqs: Annotated[int | None, _engine("Sequences that run at once.")] = None,

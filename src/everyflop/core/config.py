@@ -46,6 +46,7 @@ _CHOICES = {
     "config_format": ("auto", "hf", "mistral"),
     "tokenizer_mode": ("auto", "hf", "slow", "mistral", "deepseek_v32"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "nvfp4"),
+    "lm_head_dtype": ("auto", "fp8"),
     "scheduling_policy": ("fcfs", "priority"),
     "device": ("auto", "cuda", "cpu"),
     "max_lora_rank": (1, 8, 16, 32, 64, 128, 256),
@@ -76,6 +77,7 @@ class EngineConfig:
     rope_scaling: dict[str, Any] | None = None
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    lm_head_dtype: str = "auto"
     device: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int | None = None

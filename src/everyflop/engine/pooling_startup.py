@@ -34,7 +34,7 @@ _ONLY_FOR_GENERATION = (
         "kv_transfer_config",
         "enable_sleep_mode",
         "weight_transfer_config",
-        "kv_transfer_config",
+        "lm_head_dtype",
     ),
 )
 

@@ -175,7 +175,8 @@ class _RankStartup(Startup):
         return RankLoader(self._share, self._world.links, checkpoint, *settings)
 
     def whole_ends(self, decoder: Decoder, checkpoint: Checkpoint) -> Decoder:
-        loader = Loader(self.spec, checkpoint, self.dtype, self.max_length, self.quantization)
+        options = LayerOptions(fp8_head=self.config.lm_head_dtype == "fp8")
+        loader = Loader(self.spec, checkpoint, self.dtype, self.max_length, self.quantization, options)
         embedding = loader.embedding()
         return Decoder(self.spec, embedding, (), decoder.final_norm, loader.head(embedding), decoder.embedding_scale)
 

@@ -161,7 +161,9 @@ class Startup:
         return Started(runner, info, cost, ceilings, folders, reloader)
 
     def weight_bytes(self) -> float:
-        return weight_bytes(self.spec, self.quantization, self.dtype.itemsize)
+        total = weight_bytes(self.spec, self.quantization, self.dtype.itemsize)
+        # An FP8 head is a copy of a tied embedding. Any other is in place of the stored one, which is loaded first.
+        return total + self.spec.head_parameters * (self.config.lm_head_dtype == "fp8" and self.spec.tied_head)
 
     def held_spec(self) -> ModelSpec:
         return self.spec

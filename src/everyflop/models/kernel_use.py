@@ -13,7 +13,8 @@ def kernel_uses(config: EngineConfig, spec: ModelSpec, quantization: Quantizatio
     formats = {format_ for _, format_ in quantization.rules} if quantization else set()
     uses = {word for format_ in formats for word in _KERNELS_OF_SCHEME.get(format_.scheme, (format_.scheme,))}
     others = {
-        "weight-only": any(format_.kind == "fp8" and (format_.weight_only or not has_fp8) for format_ in formats),
+        "weight-only": config.lm_head_dtype == "fp8"
+        or any(format_.kind == "fp8" and (format_.weight_only or not has_fp8) for format_ in formats),
         "fp8": config.kv_cache_dtype.startswith("fp8"),
         "nvfp4 cache": config.kv_cache_dtype == "nvfp4",
         "experts": any(layer.experts for layer in spec.layers),

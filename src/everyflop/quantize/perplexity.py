@@ -44,6 +44,7 @@ class Quality:
     model: str
     quantization: str | None
     kv_cache_dtype: str
+    lm_head_dtype: str
     dtype: str
     device: str
     context: int
@@ -61,7 +62,8 @@ def measure(
     configs = [config]
     if against is not None:
         revision = config.revision if against == config.model else None
-        configs.append(replace(config, model=against, revision=revision, quantization=None, kv_cache_dtype="auto"))
+        plain = replace(config, quantization=None, kv_cache_dtype="auto", lm_head_dtype="auto")
+        configs.append(replace(plain, model=against, revision=revision))
     context, windows = _shared_windows(configs, text, context, max_tokens)
     engines = [_start(each, context) for each in configs]
     # One row a window: the model's loss and, with a reference, its loss, the divergence and the agreements.
@@ -88,6 +90,7 @@ def measure(
         model=config.model,
         quantization=stored_as.schemes if stored_as else config.quantization,
         kv_cache_dtype=config.kv_cache_dtype,
+        lm_head_dtype=config.lm_head_dtype,
         dtype=engines[0].info.dtype,
         device=engines[0].info.device_name,
         context=context,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -37,6 +38,7 @@ from everyflop.models.loading.latent import load_latent
 from everyflop.models.loading.mamba import load_mamba
 from everyflop.models.loading.modules import PLAIN_LAYERS, LayerOptions, ModuleLoader
 from everyflop.models.loading.moe import load_experts, load_mlp
+from everyflop.models.loading.quantized.head import fp8_head
 from everyflop.models.loading.quantized.reading import read_cache_scales
 from everyflop.models.quantized.formats import Quantization
 from everyflop.models.spec import ModelSpec
@@ -136,6 +138,12 @@ class Loader(ModuleLoader):
         )
 
     def head(self, embedding: Tensor) -> Linear:
+        head = self._stored_head(embedding)
+        if self.options.fp8_head and isinstance(head.weight, DenseWeight):
+            return replace(head, weight=fp8_head(head.weight.values, self.options.repeatable))
+        return head
+
+    def _stored_head(self, embedding: Tensor) -> Linear:
         spec = self.spec
         if spec.tied_head and not any(f"lm_head.{name}" in self.checkpoint for name in ("weight", "qweight")):
             return Linear(self.dense(embedding))

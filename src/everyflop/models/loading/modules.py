@@ -41,6 +41,8 @@ class LayerOptions:
     max_lora_rank: int = SMALLEST_BANK_RANK
     # Other weights may be loaded into them later.
     reloadable: bool = False
+    # A 16-bit output head is rounded to FP8.
+    fp8_head: bool = False
 
     @classmethod
     def of(cls, config: EngineConfig) -> "LayerOptions":
@@ -49,6 +51,7 @@ class LayerOptions:
             config.max_loras if config.enable_lora else 0,
             config.max_lora_rank,
             config.changes_weights,
+            config.lm_head_dtype == "fp8",
         )
 
     @property
