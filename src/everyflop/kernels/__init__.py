@@ -5,7 +5,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-__all__ = ["attention", "matmul", "paged_attention", "scaled_matmul", "top_k"]
+__all__ = ["attention", "matmul", "nvfp4_attention", "paged_attention", "scaled_matmul", "top_k"]
 
 
 class _Package(ModuleType):

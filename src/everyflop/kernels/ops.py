@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
+from everyflop.core.errors import InputError
+from everyflop.kernels.attention.block_scaled import MAX_HEAD_DIM as MAX_NVFP4_HEAD_DIM
+from everyflop.kernels.attention.block_scaled import has_nvfp4_mma
+from everyflop.kernels.attention.block_scaled import nvfp4_attention as run_nvfp4_attention
 from everyflop.kernels.attention.contiguous import MAX_HEAD_DIM
 from everyflop.kernels.attention.contiguous import attention as run_attention
 from everyflop.kernels.attention.kv_cache import KVCache
@@ -66,6 +70,21 @@ def attention(
     return (out, log_sum_exp) if return_lse else out
 
 
+def nvfp4_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`attention` over 16-bit [batch, tokens, heads, head_dim], with both GEMMs in NVFP4. For sm_120 and sm_121."""
+    out, log_sum_exp = _nvfp4_attention(q, k, v, causal, window, scale)
+    return (out, log_sum_exp) if return_lse else out
+
+
 def paged_attention(
     q: Tensor,
     key_pages: Tensor,
@@ -120,10 +139,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor]:
     packed = cu_seqlens_q is not None
     require(packed == (cu_seqlens_k is not None), "Give both cu_seqlens_q and cu_seqlens_k, or neither.")
-    for name, tensor, dtypes in (("q", q, FLOATS), ("k", k, (q.dtype,)), ("v", v, (q.dtype,))):
-        require_tensor(name, tensor, dtypes, (3 if packed else 4,))
-    require(k.shape == v.shape, f"k has shape {list(k.shape)} and v {list(v.shape)}; they must be the same.")
-    require(packed or len(q) == len(k), f"q has a batch of {len(q)} and k of {len(k)}; they must be the same.")
+    _require_heads(q, k, v, FLOATS, packed)
     scale = _checked_scale(q, k.shape[-2], k.shape[-1], window, scale)
     with _device_of(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k):
         if cu_seqlens_q is not None and cu_seqlens_k is not None:
@@ -134,6 +150,18 @@ def _attention(
         problem = AttentionProblem(q, k, v, cu_seqlens_q, cu_seqlens_k, *reach(causal, window), scale)
         out, log_sum_exp = run_attention(problem)
     return (out[0], log_sum_exp[0]) if packed else (out, log_sum_exp)
+
+
+@custom_op("everyflop::nvfp4_attention", mutates_args=())
+def _nvfp4_attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    _require_heads(q, k, v, HALVES, packed=False)
+    scale = _checked_scale(q, k.shape[2], k.shape[3], window, scale, MAX_NVFP4_HEAD_DIM)
+    with _device_of(q=q, k=k, v=v):
+        if q.is_cuda and (chip := kernel_chip(q)) and not has_nvfp4_mma(chip):
+            raise InputError(f"{chip.name} is sm_{chip.capability}, and this needs sm_120 or sm_121. Use `attention`.")
+        return run_nvfp4_attention(AttentionProblem(q, k, v, None, None, *reach(causal, window), scale))
 
 
 @custom_op("everyflop::paged_attention", mutates_args=())
@@ -186,7 +214,8 @@ def _top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 _matmul.register_fake(lambda a, b: a.new_empty(a.shape[0], b.shape[1]))
 _scaled_matmul.register_fake(lambda a, b, _, __, out_dtype: a.new_empty(a.shape[0], b.shape[1], dtype=out_dtype))
-_attention.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)))
+for _op in (_attention, _nvfp4_attention):
+    _op.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)))
 _paged_attention.register_fake(lambda q, *_: q.new_empty(q.shape))
 _top_k.register_fake(lambda x, k: (x.new_empty(*x.shape[:-1], k), x.new_empty(*x.shape[:-1], k, dtype=torch.int64)))
 
@@ -207,13 +236,22 @@ def _require_factors(a: Tensor, b: Tensor, dtypes: tuple[torch.dtype, ...]) -> N
     )
 
 
-def _checked_scale(q: Tensor, kv_heads: int, head_dim: int, window: int | None, scale: float | None) -> float:
-    """Checks what both kinds of attention ask of their heads and options, and returns the scale of the scores."""
+def _require_heads(q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...], packed: bool) -> None:
+    for name, tensor, allowed in (("q", q, dtypes), ("k", k, (q.dtype,)), ("v", v, (q.dtype,))):
+        require_tensor(name, tensor, allowed, (3 if packed else 4,))
+    require(k.shape == v.shape, f"k has shape {list(k.shape)} and v {list(v.shape)}; they must be the same.")
+    require(packed or len(q) == len(k), f"q has a batch of {len(q)} and k of {len(k)}; they must be the same.")
+
+
+def _checked_scale(
+    q: Tensor, kv_heads: int, head_dim: int, window: int | None, scale: float | None, widest: int = MAX_HEAD_DIM
+) -> float:
+    """Checks what every kind of attention asks of its heads and options, and returns the scale of the scores."""
     heads = q.shape[-2]
     require(q.shape[-1] == head_dim, f"The queries' heads are {q.shape[-1]} wide and the keys' {head_dim}.")
     require(
-        head_dim % 8 == 0 and 0 < head_dim <= MAX_HEAD_DIM,
-        f"The heads are {head_dim} wide, and must be a multiple of 8 up to {MAX_HEAD_DIM}.",
+        head_dim % 8 == 0 and 0 < head_dim <= widest,
+        f"The heads are {head_dim} wide, and must be a multiple of 8 up to {widest}.",
     )
     require(kv_heads > 0 and heads % kv_heads == 0, f"{heads} query heads cannot share {kv_heads} key heads evenly.")
     require(window is None or window > 0, f"window is {window}, and must be at least 1, or None for no limit.")

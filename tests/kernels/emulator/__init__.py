@@ -32,8 +32,8 @@ def build(kernel):
     """
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(SOURCES, folder, ignore=shutil.ignore_patterns("*.py", "__pycache__"), dirs_exist_ok=True)
-        for twin in ("machine.h", "ptx.cuh", "ptx_hopper.cuh"):
-            shutil.copy(HERE / twin, Path(folder, "runtime/include"))
+        for twin in (HERE / "machine.h", *HERE.glob("ptx*.cuh")):
+            shutil.copy(twin, Path(folder, "runtime/include"))
         flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-w", "-shared", "-fPIC", "-I."]
         flags += ["-Iruntime/include"]
         flags += [f"-D{name}={value}" for name, value in kernel.defines]

@@ -37,8 +37,9 @@ def cache_folder() -> Path:
 def compile_cuda(source: str, capability: int, defines: Defines) -> Binary:
     """`source` is a path under kernels/. The key covers it, its includes, the options and NVRTC's version."""
     path, headers = SOURCES / source, SOURCES / "runtime/include"
-    # wgmma exists only in the target that is tied to one chip.
-    options = [f"--gpu-architecture=sm_{capability}{'a' * (capability == 90)}", "--std=c++17", "--ptxas-options=-v"]
+    # wgmma and the FP4 instructions exist only in the targets that are tied to one chip.
+    target = f"sm_{capability}{'a' * (capability in (90, 120, 121))}"
+    options = [f"--gpu-architecture={target}", "--std=c++17", "--ptxas-options=-v"]
     # NVRTC 13.0 and earlier take a generic lambda for a host function, even inside a kernel.
     options += ["--device-as-default-execution-space"]
     options += [f"-D{name}={value}" for name, value in defines]

@@ -20,6 +20,7 @@ from everyflop.kernels.ladder.steps import LADDER
 from everyflop.kernels.runtime.launch import kernel_chip
 from everyflop.kernels.sampling.top_k import top_k, top_k_reference
 from everyflop.kernels.validation.case import ATTENTION_ROUNDINGS, FP8_SUMS, ROUNDING, Case, Draw
+from everyflop.kernels.validation.nvfp4_attention_cases import nvfp4_attention_cases
 
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 
@@ -166,7 +167,7 @@ def top_k_cases() -> Iterator[Case]:
 
 
 def library_cases(chip: Chip) -> list[Case]:
-    cases = (*ladder_cases(), *gemm_cases(), *attention_cases(), *top_k_cases())
+    cases = (*ladder_cases(), *gemm_cases(), *attention_cases(), *nvfp4_attention_cases(), *top_k_cases())
     return [case for case in cases if case.applies(chip)]
 
 
