@@ -35,7 +35,7 @@ def plan(
     gpu: Annotated[str, Option(help=f"One of {', '.join(DATASHEETS)}.")],
     tp: Annotated[int, Option("--tp", "--tensor-parallel-size", help="How many GPUs.", min=1, max=1024)] = 1,
     quantization: Annotated[
-        str | None, Option(help="bf16, fp8, int8, w4a16, nvfp4 or mxfp4. Default: the checkpoint's.")
+        str | None, Option(help="bf16, fp8, int8, w4a16, w4a8, nvfp4 or mxfp4. Default: the checkpoint's.")
     ] = None,
     kv_cache_dtype: Annotated[str, Option(help="auto, bf16, fp8 or nvfp4.")] = "auto",
     collectives: Annotated[

@@ -19,7 +19,7 @@ app = typer.Typer(add_completion=False)
 def quantize(
     model: Annotated[str, typer.Argument(help="A folder or a Hub id, with 16-bit weights.")],
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    scheme: Annotated[str, typer.Option(help="fp8, int8, w4a16, nvfp4 or mxfp4.")],
+    scheme: Annotated[str, typer.Option(help="fp8, int8, w4a16, w4a8, nvfp4 or mxfp4.")],
     calibration: Annotated[Path | None, typer.Option(help="A text file, for GPTQ's error correction.")] = None,
     calibration_tokens: Annotated[int, typer.Option(min=2, help="The most of that text to use.")] = 131_072,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")] = None,

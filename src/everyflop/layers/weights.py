@@ -15,6 +15,8 @@ from everyflop.kernels.gemm.gguf_linear import gguf_embed, gguf_linear
 from everyflop.kernels.gemm.hopper_gemm import block_forms
 from everyflop.kernels.gemm.linear import dense_linear, packed_linear, scaled_linear, write_reference
 from everyflop.kernels.gemm.packing import Packed, pack
+from everyflop.kernels.gemm.striped_gemm import striped_linear
+from everyflop.kernels.gemm.striping import Striped
 
 
 class Weight(Protocol):
@@ -111,11 +113,39 @@ class PackedWeight:
         return sum(part.nbytes for part in self.packed if isinstance(part, Tensor))
 
     def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
-        if self.column_order is not None:
-            x, norm = (rms_norm(x, norm) if norm else x).index_select(1, self.column_order), None
+        x, norm = _reordered(x, norm, self.column_order)
         if self.repeatable:
             return repeatable.packed_linear(x, self.packed, norm, epilogue)
         packed_linear(x, self.packed, norm, epilogue, self.nvfp4_inputs)
+
+
+@dataclass(frozen=True)
+class StripedWeight:
+    """A 4-bit matrix as Hopper's kernels take it. `column_order` is as in a `PackedWeight`."""
+
+    striped: Striped
+    column_order: Tensor | None = None
+    # The matrix was made for FP8 inputs.
+    fp8_inputs: bool = False
+    repeatable: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.striped.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self.striped.units.nbytes + self.striped.row_scale.nbytes
+
+    def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
+        x, norm = _reordered(x, norm, self.column_order)
+        striped_linear(x, self.striped, norm, epilogue, self.fp8_inputs, self.repeatable)
+
+
+def _reordered(x: Tensor, norm: Norm | None, column_order: Tensor | None) -> tuple[Tensor, Norm | None]:
+    if column_order is None:
+        return x, norm
+    return (rms_norm(x, norm) if norm else x).index_select(1, column_order), None
 
 
 @dataclass(frozen=True)
@@ -136,8 +166,7 @@ class GgufWeight:
         return self.packed.nbytes
 
     def multiply(self, x: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
-        if self.column_order is not None:
-            x, norm = (rms_norm(x, norm) if norm else x).index_select(1, self.column_order), None
+        x, norm = _reordered(x, norm, self.column_order)
         gguf_linear(x, self.packed, self.layout, norm, epilogue, self.repeatable)
 
 

@@ -6,7 +6,7 @@ from everyflop.models.quantized.formats import Quantization
 from everyflop.models.spec import ModelSpec
 
 # A microscaled format also runs on the kernels of the plainer one.
-_KERNELS_OF_SCHEME = {"w4a16": ("int4",), "mxfp4": ("mxfp4", "nvfp4"), "mxfp8": ("mxfp8", "fp8")}
+_KERNELS_OF_SCHEME = {"w4a16": ("int4",), "w4a8": ("int4",), "mxfp4": ("mxfp4", "nvfp4"), "mxfp8": ("mxfp8", "fp8")}
 
 
 def kernel_uses(config: EngineConfig, spec: ModelSpec, quantization: Quantization | None, has_fp8: bool) -> set[str]:

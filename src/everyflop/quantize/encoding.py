@@ -15,6 +15,7 @@ _STORAGE_NAMES = {
     "fp8": "float-quantized",
     "int8": "int-quantized",
     "w4a16": "pack-quantized",
+    "w4a8": "pack-quantized",
     "nvfp4": "nvfp4-pack-quantized",
     "mxfp4": "mxfp4-pack-quantized",
 }
@@ -42,6 +43,8 @@ def quantization_config(format_: Format, skipped: list[str]) -> dict[str, Any]:
     if format_.microscaled:
         weights["scale_dtype"] = "torch.uint8"
     inputs = number | {"strategy": "token", "dynamic": True} if format_.bits == 8 else None
+    if format_.fp8_inputs:
+        inputs = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "token", "dynamic": True}
     return {
         "quant_method": "compressed-tensors",
         "version": FORMAT_VERSION,

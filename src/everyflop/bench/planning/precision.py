@@ -85,6 +85,7 @@ PRECISIONS = {
     "fp8": Precision("fp8", 8, 8),
     "int8": Precision("int8", 8, 8),
     **dict.fromkeys(("w4a16", "int4", "awq", "gptq", "awq_marlin", "gptq_marlin"), _W4A16),
+    "w4a8": Precision("w4a8", _W4A16.bits, 8),
     **dict.fromkeys(("nvfp4", "fp4", "modelopt_fp4"), _NVFP4),
     "mxfp4": Precision("mxfp4", 4 + 8 / 32, 4),
 }

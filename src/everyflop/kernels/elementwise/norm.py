@@ -30,6 +30,10 @@ def quantize_rows_reference(x: Tensor, dtype: torch.dtype, group: int | None = N
     return values.flatten(-2), scale.squeeze(-1)
 
 
+def in_lane_order(values: Tensor) -> Tensor:
+    return values.unflatten(1, (-1, 2, 8)).transpose(2, 3).flatten(1)
+
+
 @triton.jit
 def _prepare_rows_kernel(
     x: tl.tensor,
@@ -41,6 +45,7 @@ def _prepare_rows_kernel(
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
     LARGEST: tl.constexpr,
+    BY_LANE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -59,10 +64,14 @@ def _prepare_rows_kernel(
         values *= 1.0 / scale
         if out.dtype.element_ty == tl.int8:
             values = tl.floor(values + 0.5)
+    if BY_LANE:
+        values = tl.reshape(tl.permute(tl.reshape(values, (GROUPS, GROUP // 16, 2, 8)), (0, 1, 3, 2)), values.shape)
     tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), mask=inside)
 
 
-def _prepare_rows(x: Tensor, norm: Norm | None, out: Tensor, scale: Tensor | None, group: int | None) -> None:
+def _prepare_rows(
+    x: Tensor, norm: Norm | None, out: Tensor, scale: Tensor | None, group: int | None, by_lane: bool = False
+) -> None:
     chip = kernel_chip(x, "elementwise")
     assert chip is not None and x.is_contiguous()
     rows, width = x.shape
@@ -76,6 +85,7 @@ def _prepare_rows(x: Tensor, norm: Norm | None, out: Tensor, scale: Tensor | Non
         GROUP=group or padded,
         GROUPS=padded // (group or padded),
         LARGEST=LARGEST.get(out.dtype),
+        BY_LANE=by_lane,
         PDL=chip.has_dependent_launch,
         num_warps=_warps(padded),
     )
@@ -91,14 +101,18 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def quantize_rows(
-    x: Tensor, dtype: torch.dtype, norm: Norm | None = None, group: int | None = None
+    x: Tensor, dtype: torch.dtype, norm: Norm | None = None, group: int | None = None, by_lane: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """FP8 or INT8 values, and float32 scales [tokens, groups]: one for each `group` columns, or for the whole row."""
+    """FP8 or INT8 values, and float32 scales [tokens, groups]: one for each `group` columns, or for the whole row.
+
+    `by_lane` interleaves the two halves of every 16 values, which is the order of a striped matrix's codes.
+    """
     if kernel_chip(x, "elementwise") is None:
-        return quantize_rows_reference(rms_norm_reference(x, norm) if norm else x, dtype, group)
+        out, scale = quantize_rows_reference(rms_norm_reference(x, norm) if norm else x, dtype, group)
+        return in_lane_order(out) if by_lane else out, scale
     out = torch.empty_like(x, dtype=dtype)
     scale = x.new_empty(len(x), x.shape[1] // group if group else 1, dtype=torch.float32)
-    _prepare_rows(x, norm, out, scale, group)
+    _prepare_rows(x, norm, out, scale, group, by_lane)
     return out, scale
 
 

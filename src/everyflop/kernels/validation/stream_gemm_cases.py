@@ -21,16 +21,21 @@ N, K = 96, 64 * 42
 def draw_weight(draw: Draw, kind: str, dtype: torch.dtype) -> Tensor | Packed:
     if kind == "plain":
         return draw.normal(N, K, dtype=dtype) * K**-0.5
-    codes, size = (draw.normal(N, K) * 4 + 8).clamp(0, 15).to(torch.uint8), K**-0.5 / 4
+    return pack(*draw_codes(draw, kind, dtype, N, K))
+
+
+def draw_codes(draw: Draw, kind: str, dtype: torch.dtype, n: int, k: int) -> tuple[Any, ...]:
+    """The arguments of `pack`."""
+    codes, size = (draw.normal(n, k) * 4 + 8).clamp(0, 15).to(torch.uint8), k**-0.5 / 4
     if kind == "nvfp4":
         # Some of these scales are subnormal.
-        scale = (draw.normal(N, K // 16, dtype=torch.float32) * 3).exp2().clamp(max=448).to(torch.float8_e4m3fn)
-        return pack(codes, True, scale, None, draw.scales(N) * size / 16)
+        scale = (draw.normal(n, k // 16, dtype=torch.float32) * 3).exp2().clamp(max=448).to(torch.float8_e4m3fn)
+        return codes, True, scale, None, draw.scales(n) * size / 16
     if kind == "mxfp4":
-        return pack(codes, True, (draw.normal(N, K // 32) + 120).to(torch.uint8), None, None)
+        return codes, True, (draw.normal(n, k // 32) + 120).to(torch.uint8), None, None
     group = 32 if kind == "int4 with zeros" else 128
     zeros = codes[:, ::group].flip(0) if kind == "int4 with zeros" else None
-    return pack(codes, False, (draw.scales(N, K // group) * size).to(dtype), zeros, None)
+    return codes, False, (draw.scales(n, k // group) * size).to(dtype), zeros, None
 
 
 def stream_case(kind: str, tokens: int, gate: int, dtype: torch.dtype = torch.bfloat16) -> Case:

@@ -114,7 +114,7 @@ class ModuleLoader:
         parts = [self.matrix(*part, linear_spec.columns) for part in linear_spec.parts]
         for index, sizes in enumerate(linear_spec.pieces):
             parts[index] = parts[index].map_rows(partial(sort_pieces, sizes=sizes))
-        return fused_weight(parts, linear_spec.gated, self.options.repeatable)
+        return fused_weight(parts, linear_spec.gated, self.options.repeatable, self.dtype)
 
     def bank(self, linear_spec: LinearSpec) -> AdapterBank | None:
         if not self.options.max_loras:

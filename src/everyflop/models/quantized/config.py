@@ -46,6 +46,9 @@ def _compressed_tensors(settings: Fields) -> Quantization:
             format_ = replace(format_, weight_only=True)
         if format_.is_nvfp4:
             format_ = replace(format_, nvfp4_inputs=group.nested("input_activations").get("num_bits") == 4)
+        inputs = group.nested("input_activations")
+        if format_.kind == "int4" and format_.symmetric and inputs.get("num_bits") == 8:
+            format_ = replace(format_, fp8_inputs=str(inputs.get("type")).lower() == "float")
         stored_as = group if group.get("format") else settings
         stored_as.choice("format", _storage_names(format_))
         rules += [("*" if target == "Linear" else target, format_) for target in read_patterns(group, "targets")]

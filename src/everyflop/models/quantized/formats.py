@@ -12,11 +12,12 @@ from everyflop.models.names import spellings
 Kind = Literal["fp8", "int8", "int4", "fp4", "blocks"]
 Layout = Literal["compressed-tensors", "modelopt", "fp8", "gptq", "gptq_v2", "awq", "mxfp4", "gguf"]
 
-SCHEMES = ("fp8", "int8", "w4a16", "nvfp4", "mxfp4")
+SCHEMES = ("fp8", "int8", "w4a16", "w4a8", "nvfp4", "mxfp4")
 NVFP4_GROUP = 16
 MX_GROUP = 32
 # Other engines' 4-bit kernels take the first three.
 W4A16_GROUPS = (128, 64, 32, 16, 8)
+W4A8_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Format:
     microscaled: bool = False
     # NVFP4 weights that were made for NVFP4 activations.
     nvfp4_inputs: bool = False
+    # INT4 weights that were made for FP8 activations.
+    fp8_inputs: bool = False
     # FP8 weights that were made for 16-bit activations.
     weight_only: bool = False
     # Of the kind "blocks": GGUF's name for the type.
@@ -51,7 +54,9 @@ class Format:
     def scheme(self) -> str:
         if self.microscaled:
             return f"mx{self.kind}"
-        return {"int4": "w4a16", "fp4": "nvfp4"}.get(self.kind, self.block_type or self.kind)
+        return {"int4": "w4a8" if self.fp8_inputs else "w4a16", "fp4": "nvfp4"}.get(
+            self.kind, self.block_type or self.kind
+        )
 
     def loaded_bytes(self, rows: int, columns: int) -> int:
         if self.block_type:
@@ -107,9 +112,10 @@ def scheme_format(scheme: str, widths: set[int]) -> Format:
     """The format that one of `SCHEMES` means for a model whose matrices have these numbers of columns."""
     if scheme in ("fp8", "int8"):
         return Format("fp8" if scheme == "fp8" else "int8")
-    groups = {"w4a16": W4A16_GROUPS, "nvfp4": (NVFP4_GROUP,), "mxfp4": (MX_GROUP,)}[scheme]
+    kind: Kind = "int4" if scheme in ("w4a16", "w4a8") else "fp4"
+    groups = {"w4a16": W4A16_GROUPS, "w4a8": (W4A8_GROUP,), "nvfp4": (NVFP4_GROUP,), "mxfp4": (MX_GROUP,)}[scheme]
     for group in groups:
         if all(width % group == 0 for width in widths):
-            return Format("int4" if scheme == "w4a16" else "fp4", group=group, microscaled=scheme == "mxfp4")
+            return Format(kind, group=group, microscaled=scheme == "mxfp4", fp8_inputs=scheme == "w4a8")
     odd = min(width for width in widths if width % groups[-1])
     raise ModelError(f"{scheme} needs groups of {groups[-1]} columns, and the model has a matrix with {odd:,}.")

@@ -137,9 +137,10 @@ DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
 // The same, with one half of `b` and of `c` standing for both. The instruction picks them at no cost.
 template <int WHICH>
 DEVICE u32 multiply_add_by_half(u32 a, u32 b, u32 c) {
-  asm("{ .reg .b32 b, c; mov.b32 b, {%1, %1}; mov.b32 c, {%2, %2}; fma.rn." HALF "x2 %0, %0, b, c; }"
+  asm("{ .reg .b16 b0, b1, c0, c1; .reg .b32 b, c; mov.b32 {b0, b1}, %1; mov.b32 {c0, c1}, %2;"
+      "  mov.b32 b, {b%3, b%3}; mov.b32 c, {c%3, c%3}; fma.rn." HALF "x2 %0, %0, b, c; }"
       : "+r"(a)
-      : "h"(u16(b >> 16 * WHICH)), "h"(u16(c >> 16 * WHICH)));
+      : "r"(b), "r"(c), "n"(WHICH));
   return a;
 }
 

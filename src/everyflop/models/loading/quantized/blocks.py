@@ -36,7 +36,7 @@ class BlockMatrix(Matrix):
             out.copy_(weights_of(read_blocks(rows, self.block_type), self.block_type))
         return values if self.column_order is None else values[:, self.column_order.argsort()]
 
-    def weight(self, repeatable: bool = False) -> Weight:
+    def weight(self, repeatable: bool = False, dtype: torch.dtype = torch.bfloat16) -> Weight:
         return GgufWeight(pack_rows(self.codes, self.block_type), self.layout, self.column_order, repeatable)
 
     def stacked(self, others: Sequence[Matrix], repeatable: bool) -> Weight | None:

@@ -9,8 +9,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from everyflop.kernels.gemm.striping import stripe, striped_form
 from everyflop.kernels.gemm.unpacking import WEIGHT_ONLY_FP8
-from everyflop.layers.weights import DenseWeight, PackedWeight, ScaledWeight, StackedWeight, Weight
+from everyflop.kernels.runtime.launch import kernel_chip
+from everyflop.layers.weights import DenseWeight, PackedWeight, ScaledWeight, StackedWeight, StripedWeight, Weight
 from everyflop.models.quantized.formats import MX_GROUP, Kind
 
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -35,6 +37,7 @@ class Matrix:
     row_scale: Tensor | None = None
     column_order: Tensor | None = None
     nvfp4_inputs: bool = False
+    fp8_inputs: bool = False
     # FP8 that multiplies inputs as they come.
     weight_only: bool = False
     # What was odd about the way it was stored.
@@ -66,12 +69,16 @@ class Matrix:
         """8-bit codes in the type that tells the kernels whether to round their inputs."""
         return self.codes.view(WEIGHT_ONLY_FP8) if self.weight_only else self.codes
 
-    def weight(self, repeatable: bool = False) -> Weight:
+    def weight(self, repeatable: bool = False, dtype: torch.dtype = torch.bfloat16) -> Weight:
+        """`dtype` is that of the inputs."""
         if self.scale is None:
             return DenseWeight(self.codes, repeatable)
         if self.kind in ("int4", "fp4"):
             kind: Literal["int4", "fp4"] = "int4" if self.kind == "int4" else "fp4"
             scales = self.scale, self.zeros, self.row_scale
+            chip = kernel_chip(self.codes, "gemm")
+            if chip and chip.has_wgmma and (form := striped_form(self.codes, kind == "fp4", *scales[:2], dtype)):
+                return StripedWeight(stripe(self.codes, form, *scales), self.column_order, self.fp8_inputs, repeatable)
             return PackedWeight.from_codes(self.codes, kind, *scales, self.column_order, self.nvfp4_inputs, repeatable)
         mxfp8 = self.scale.dtype == torch.uint8 and self.codes.shape[1] == self.scale.shape[1] * MX_GROUP
         return ScaledWeight(self.held_codes().contiguous(), scale_values(self.scale).T.contiguous(), mxfp8, repeatable)
@@ -118,10 +125,12 @@ def join(parts: Sequence[Matrix], interleave: int = False) -> Matrix:
     return _combine(parts, lambda tensors: join_rows(tensors, interleave))
 
 
-def fused_weight(parts: Sequence[Matrix], interleave: int, repeatable: bool = False) -> Weight:
+def fused_weight(
+    parts: Sequence[Matrix], interleave: int, repeatable: bool = False, dtype: torch.dtype = torch.bfloat16
+) -> Weight:
     """One GEMM for matrices that share an input, or one for each run of them where they cannot share a form."""
     if all(_same_form(parts[0], part) for part in parts[1:]):
-        return join(parts, interleave).weight(repeatable)
+        return join(parts, interleave).weight(repeatable, dtype)
     runs = [[parts[0]]]
     for part in parts[1:]:
         if _same_form(runs[-1][0], part) and not interleave:
@@ -131,7 +140,7 @@ def fused_weight(parts: Sequence[Matrix], interleave: int, repeatable: bool = Fa
     joined = [join(run) for run in runs]
     if not interleave and (weight := joined[0].stacked(joined[1:], repeatable)):
         return weight
-    return StackedWeight(tuple(run.weight(repeatable) for run in joined), bool(interleave))
+    return StackedWeight(tuple(run.weight(repeatable, dtype) for run in joined), bool(interleave))
 
 
 def _combine(parts: Sequence[Matrix], combine: Callable[[list[Tensor]], Tensor]) -> Matrix:
@@ -144,7 +153,7 @@ def form_of(matrix: Matrix) -> list[object]:
     """Equal for matrices whose rows can be joined, their column orders aside."""
     tensors = (getattr(matrix, name) for name in _ROW_FIELDS)
     layouts = [None if tensor is None else (tensor.dtype, tensor.shape[1:]) for tensor in tensors]
-    return [matrix.kind, matrix.block_type, matrix.nvfp4_inputs, matrix.weight_only, *layouts]
+    return [matrix.kind, matrix.block_type, matrix.nvfp4_inputs, matrix.fp8_inputs, matrix.weight_only, *layouts]
 
 
 def same_order(first: Matrix, second: Matrix) -> bool:

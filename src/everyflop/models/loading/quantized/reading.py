@@ -203,7 +203,7 @@ def _packed_int4(stored: _Module) -> Matrix:
     codes, order = stored.in_group_order(codes, ".weight_g_idx")
     scale = stored.spread(stored.scale(".weight_scale", stored.grid, *_FLOATS))
     if stored.format.symmetric:
-        return Matrix("int4", codes, scale, column_order=order)
+        return Matrix("int4", codes, scale, column_order=order, fp8_inputs=stored.format.fp8_inputs)
     (down, across), name = stored.grid, f"{stored.name}.weight_zero_point"
     if name in stored.checkpoint and stored.checkpoint.stored_dtype(name) == torch.int8:
         zeros = (stored.tensor(".weight_zero_point", stored.grid, torch.int8) + SYMMETRIC_ZERO).view(torch.uint8)

@@ -35,7 +35,14 @@ def round_to_nearest(values: Tensor, format_: Format, scale_dtype: torch.dtype) 
     if format_.kind == "fp8" and not format_.microscaled:
         scale = _best_fp8_scales(groups, scale)
     codes = nearest_codes((groups / group_scales(scale, row_scale)[..., None]).flatten(1), format_.kind)
-    return Matrix(format_.kind, codes, scale, row_scale=row_scale, nvfp4_inputs=format_.nvfp4_inputs)
+    return Matrix(
+        format_.kind,
+        codes,
+        scale,
+        row_scale=row_scale,
+        nvfp4_inputs=format_.nvfp4_inputs,
+        fp8_inputs=format_.fp8_inputs,
+    )
 
 
 def nearest_codes(scaled: Tensor, kind: Kind) -> Tensor:
