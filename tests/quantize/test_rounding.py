@@ -4,7 +4,7 @@ import torch
 from everyflop.core.errors import ModelError
 from everyflop.models.loading.quantized.matrix import group_scales
 from everyflop.models.loading.quantized.rounding import round_to_nearest
-from everyflop.models.quantized.formats import SCHEMES, scheme_format
+from everyflop.models.quantized.formats import scheme_format
 from everyflop.quantize.gptq import round_with_correction
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -34,7 +34,7 @@ def problem(columns=160):
     )
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", GRIDS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_each_value_goes_to_the_nearest_of_its_grid(scheme, dtype):
     generator = torch.Generator().manual_seed(1)
@@ -71,7 +71,7 @@ def test_gptq_matches_the_textbook_update():
     torch.testing.assert_close(matrix.dequantized(), expected.float(), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", GRIDS)
 def test_correction_lowers_the_error_of_the_gemm_on_other_inputs(scheme):
     values, inputs = problem()
     seen, unseen = inputs.chunk(2)

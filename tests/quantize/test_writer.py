@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
 from safetensors.torch import load_file, save_file
 
 from everyflop import LLM, SamplingParams
@@ -64,6 +65,10 @@ def test_transformers_loads_what_we_wrote_and_gives_our_logprobs(everyflop, sour
             # The checkpoint leaves the activations' step open, and the library's is the largest value over 127.5.
             module.quantization_enabled = False
             module.register_forward_pre_hook(round_to_int8)
+        if scheme == "w4a8" and name.endswith("_proj"):
+            assert module.quantization_scheme.input_activations == PRESET_SCHEMES["W4AFP8"]["input_activations"]
+            # Only Hopper's large steps round them.
+            module.quantization_enabled = False
     differences = (our_logprobs(tmp_path) - their_logprobs(theirs)).abs()
     # The last bit can tip an activation's rounding, which then moves the tokens after it.
     assert differences.mean() < (0.1 if scheme in ("fp8", "int8") else 1e-4)
@@ -161,3 +166,28 @@ def test_bad_arguments_are_refused(everyflop, source, tmp_path):
     assert "Cannot read" in everyflop("quantize", source, tmp_path, "--scheme", "w4a16", *missing, status=2)
     everyflop("quantize", source, tmp_path, "--scheme", "int8")
     assert "already quantised" in everyflop("quantize", tmp_path, tmp_path / "again", "--scheme", "fp8", status=2)
+
+
+@pytest.mark.parametrize(("preset", "scheme"), [("W4AFP8", "w4a8"), ("W4A8", "w4a16")])
+def test_w4a8_loads_as_the_library_itself_stores_it(tmp_path, preset, scheme):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    folder = save_tiny_model(tmp_path / "source", "llama", hidden_size=128, intermediate_size=256, num_hidden_layers=1)
+    model = load_in_transformers(folder)
+    apply_quantization_config(model, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"]))
+    down = model.model.layers[0].mlp.down_proj
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            module.weight_scale.data = module.weight.data.unflatten(1, (-1, 128)).abs().amax(2) / 7
+    steps = down.weight_scale.data.repeat_interleave(128, 1)
+    expected = (down.weight.data / steps).round() * steps
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+    spec = read_spec(folder)
+    loader = Loader(spec, SafetensorsCheckpoint(folder, torch.device("cpu")), torch.float32, 64)
+    assert spec.quantization.schemes == scheme
+    assert torch.equal(loader.matrix("model.layers.0.mlp.down_proj", 128, 256).dequantized(), expected)

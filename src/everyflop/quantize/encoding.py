@@ -43,6 +43,8 @@ def quantization_config(format_: Format, skipped: list[str]) -> dict[str, Any]:
     if format_.microscaled:
         weights["scale_dtype"] = "torch.uint8"
     inputs = number | {"strategy": "token", "dynamic": True} if format_.bits == 8 else None
+    # Left to infer the storage, the library would take W4A8's codes for a byte each.
+    own = {"format": _STORAGE_NAMES[format_.scheme]} if format_.fp8_inputs else {}
     if format_.fp8_inputs:
         inputs = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "token", "dynamic": True}
     return {
@@ -50,6 +52,6 @@ def quantization_config(format_: Format, skipped: list[str]) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "format": _STORAGE_NAMES[format_.scheme],
         "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs} | own},
         "ignore": skipped,
     }

@@ -86,16 +86,19 @@ DEVICE void multiply(Sums& sums, Shared& shared, Stages::Cursor& at, int warp, i
       float part[SUMS];
       UNROLL for (int slice = 0; slice < SLICES; ++slice) share.unpack_to_fp8(operands[slice], 2 * slice);
       pin(operands);
-      wgmma_fence();
-      UNROLL for (int slice = 0; slice < SLICES; ++slice) {
-        wgmma(part, operands[slice], shared.inputs[at.stage][0].descriptor(0, slice), slice > 0);
+      UNROLL for (int group = 0; group < GROUPS; ++group) {
+        wgmma_fence();
+        UNROLL for (int i = 0; i < SLICES / GROUPS; ++i) {
+          const int slice = group * SLICES / GROUPS + i;
+          wgmma(part, operands[slice], shared.inputs[at.stage][0].descriptor(0, slice), i > 0);
+        }
+        wgmma_commit();
+        const float scales[2] = {share.fp8_scale(group, 0), share.fp8_scale(group, 1)};
+        wgmma_wait<0>();
+        pin(part);
+        if (strip == STRIPS - 1 && group == GROUPS - 1) shared.ring.release(at);
+        UNROLL for (int i = 0; i < SUMS; ++i) sums[strip][i] += part[i] * scales[i / 2 % 2];
       }
-      wgmma_commit();
-      const float scales[2] = {share.fp8_scale(0), share.fp8_scale(1)};
-      wgmma_wait<0>();
-      pin(part);
-      if (strip == STRIPS - 1) shared.ring.release(at);
-      UNROLL for (int i = 0; i < SUMS; ++i) sums[strip][i] += part[i] * scales[i / 2 % 2];
     }
   }
 }

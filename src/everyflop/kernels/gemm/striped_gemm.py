@@ -90,7 +90,7 @@ def striped_linear(
 
 
 def takes_fp8(form: Form) -> bool:
-    return not form.fp4 and not form.has_zeros and form.group == UNIT_COLUMNS
+    return not form.fp4 and not form.has_zeros and form.group >= 32
 
 
 @lru_cache(maxsize=4096)

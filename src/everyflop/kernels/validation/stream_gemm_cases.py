@@ -33,7 +33,7 @@ def draw_codes(draw: Draw, kind: str, dtype: torch.dtype, n: int, k: int) -> tup
         return codes, True, scale, None, draw.scales(n) * size / 16
     if kind == "mxfp4":
         return codes, True, (draw.normal(n, k // 32) + 120).to(torch.uint8), None, None
-    group = 32 if kind == "int4 with zeros" else 128
+    group = {"int4": 128, "int4 by 64": 64, "int4 with zeros": 32}[kind]
     zeros = codes[:, ::group].flip(0) if kind == "int4 with zeros" else None
     return codes, False, (draw.scales(n, k // group) * size).to(dtype), zeros, None
 

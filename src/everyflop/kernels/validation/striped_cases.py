@@ -86,4 +86,5 @@ def striped_cases(chip: Chip) -> list[Case]:
         striped_case("mxfp4", 50, UNGATED, wide=True),
         striped_case("nvfp4", 300, SILU, shape=(528, 320)),
         striped_case("int4", 150, UNGATED, fp8_inputs=True),
+        striped_case("int4 by 64", 70, UNGATED, FP16, fp8_inputs=True),
     ]

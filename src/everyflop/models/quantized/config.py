@@ -83,7 +83,7 @@ def _storage_names(format_: Format) -> tuple[str, ...]:
     if format_.kind == "fp4":
         return ("mxfp4-pack-quantized" if format_.microscaled else "nvfp4-pack-quantized", "mixed-precision")
     if format_.kind == "int4":
-        return "pack-quantized", "mixed-precision"
+        return "pack-quantized", "int-quantized", "naive-quantized", "mixed-precision"
     return "float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision"
 
 

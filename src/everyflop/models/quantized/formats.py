@@ -17,7 +17,6 @@ NVFP4_GROUP = 16
 MX_GROUP = 32
 # Other engines' 4-bit kernels take the first three.
 W4A16_GROUPS = (128, 64, 32, 16, 8)
-W4A8_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ def scheme_format(scheme: str, widths: set[int]) -> Format:
     if scheme in ("fp8", "int8"):
         return Format("fp8" if scheme == "fp8" else "int8")
     kind: Kind = "int4" if scheme in ("w4a16", "w4a8") else "fp4"
-    groups = {"w4a16": W4A16_GROUPS, "w4a8": (W4A8_GROUP,), "nvfp4": (NVFP4_GROUP,), "mxfp4": (MX_GROUP,)}[scheme]
+    groups = {"w4a16": W4A16_GROUPS, "w4a8": W4A16_GROUPS[:3], "nvfp4": (NVFP4_GROUP,), "mxfp4": (MX_GROUP,)}[scheme]
     for group in groups:
         if all(width % group == 0 for width in widths):
             return Format(kind, group=group, microscaled=scheme == "mxfp4", fp8_inputs=scheme == "w4a8")

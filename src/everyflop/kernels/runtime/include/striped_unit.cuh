@@ -77,8 +77,8 @@ struct Share {
   }
 
   // What `unpack` would have multiplied those by.
-  DEVICE float fp8_scale(int row) const {
+  DEVICE float fp8_scale(int group, int row) const {
     constexpr int EXPONENT = 1 - EXPONENT_BIAS - MANTISSA_BITS + 9;
-    return from_half(scales.words[0] >> 16 * row) * __uint_as_float((127 + EXPONENT + 4 * row) << 23);
+    return from_half(scales.words[group] >> 16 * row) * __uint_as_float((127 + EXPONENT + 4 * row) << 23);
   }
 };

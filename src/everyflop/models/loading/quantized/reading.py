@@ -198,9 +198,18 @@ def _mxfp4_blocks(stored: _Module) -> Matrix:
     return Matrix("fp4", codes, stored.spread(stored.scale("_scales", stored.grid, torch.uint8)))
 
 
+def _int4_codes(stored: _Module) -> Tensor:
+    """compressed-tensors keeps a code in each byte where the activations are quantised too."""
+    if ".weight_packed" in stored or ".weight" not in stored:
+        return unpack_nibbles(stored.tensor(".weight_packed", (stored.rows, stored.columns // 8), torch.int32))
+    codes = (stored.tensor(".weight", (stored.rows, stored.columns), torch.int8) + SYMMETRIC_ZERO).view(torch.uint8)
+    if codes.max() > 15:
+        raise ModelError(f"{stored.name}.weight holds values that do not fit 4 bits.")
+    return codes
+
+
 def _packed_int4(stored: _Module) -> Matrix:
-    codes = unpack_nibbles(stored.tensor(".weight_packed", (stored.rows, stored.columns // 8), torch.int32))
-    codes, order = stored.in_group_order(codes, ".weight_g_idx")
+    codes, order = stored.in_group_order(_int4_codes(stored), ".weight_g_idx")
     scale = stored.spread(stored.scale(".weight_scale", stored.grid, *_FLOATS))
     if stored.format.symmetric:
         return Matrix("int4", codes, scale, column_order=order, fp8_inputs=stored.format.fp8_inputs)
