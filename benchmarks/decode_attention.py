@@ -1,9 +1,12 @@
 """Paged decode attention against FlashInfer, timed in turns on the same pages.
 
-python -m benchmarks.decode_attention results.json
+    python -m benchmarks.decode_attention results.json
+
+With no file it only compiles FlashInfer's two kernels, side by side, into FlashInfer's own cache.
 """
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -55,7 +58,16 @@ def compare(requests, context, ceilings):
     }
 
 
+def compile_peers():
+    queries, _, _, table = attention_inputs("cuda", 1, GPU_PAGE_SIZE, 1, GPU_PAGE_SIZE, torch.bfloat16, 1)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(peer, queries, table), (False, True)))
+
+
 if __name__ == "__main__":
+    compile_peers()
+    if len(sys.argv) == 1:
+        sys.exit()
     ceilings = measure_ceilings(torch.device("cuda", 0), torch.bfloat16)
     rows = [compare(*size, ceilings) for size in SIZES]
     print(*rows, sep="\n")

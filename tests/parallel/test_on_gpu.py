@@ -41,7 +41,7 @@ def test_nccl_collectives_are_captured_in_the_graphs(tiny, monkeypatch):
     llm = open_llm(tiny, **SMALL)
     graphs, calls = llm.engine.runner.graphs, len(captured)
     # One for the embedding, and two in each of the two layers.
-    assert sum(captured) == 5 * sum(key[0] in ("forward", "decode") for key in graphs) > 0
+    assert sum(captured) == 5 * sum(key[0] in ("forward", "decode", "shared") for key in graphs) > 0
     assert_same(answers(llm), expected)
     assert len(captured) == calls
     group.broadcast(llm.engine.runner.state.words, 0)

@@ -35,7 +35,7 @@ class PretendRunner:
         self.limits, self.memory, self.states, self.known, self.adapters = limits, {}, {}, {}, {-1: None}
         self.pages = np.full((limits.groups.count, limits.sequences, -(-limits.max_length // limits.page_size)), -1)
         self.guess = next_token
-        self.overlapped_drafts = 0
+        self.overlapped_drafts = self.nested_prefixes = 0
 
     def launch(self, plan, batch):
         assert len(plan.token_ids) <= (self.limits.drafting_tokens if plan.depth else self.limits.step_tokens)
@@ -52,6 +52,8 @@ class PretendRunner:
         self.memory |= written
         for sequence in sequences:
             self.attend(*sequence)
+        if plan.shared:
+            self.attend_shared(plan.shared, sequences)
         if self.limits.states:
             rows = plan.state_rows.copy()
             for row, (index, first_token, first, _, _) in zip(rows, sequences, strict=True):
@@ -93,6 +95,21 @@ class PretendRunner:
         for group in range(groups.count):
             for position in range(0 if group < groups.full else max(0, first - groups.window + 1), len(context)):
                 assert self.memory[self.kv_slot(group, index, position)] == (group, context[: position + 1], adapter)
+
+    def attend_shared(self, shared, sequences):
+        """A run is read through the pages of its first member. Runs must cover just what each sequence skips."""
+        covered = [0] * len(sequences)
+        runs = np.split(shared.members, shared.sizes.cumsum()[:-1])
+        for members, begin, end in zip(runs, shared.begins, shared.ends, strict=True):
+            self.nested_prefixes += begin > 0
+            for member in members:
+                _, _, first, context, adapter = sequences[member]
+                assert covered[member] == begin < end <= first
+                covered[member] = end
+                for position in range(begin, end):
+                    kv_slot = self.kv_slot(0, sequences[members[0]][0], position)
+                    assert self.memory[kv_slot] == (0, context[: position + 1], adapter)
+        assert covered == shared.skips.tolist()
 
     def advance_states(self, rows, sequences):
         """Rows run side by side, so none may touch an entry that another writes."""

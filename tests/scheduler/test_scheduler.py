@@ -10,6 +10,7 @@ from everyflop.core.limits import Limits
 from everyflop.core.request import Request
 from everyflop.core.sampling import SamplingParams
 from everyflop.kv_cache import page_tables
+from everyflop.scheduler import shared_prefixes
 from everyflop.speculation.policy import DraftPolicy
 from tests.scheduler.simulation import VOCABULARY, Simulation, next_token, solo_run
 
@@ -19,6 +20,12 @@ _ids = itertools.count()
 @pytest.fixture(autouse=True)
 def short_prompt_tail(monkeypatch):
     monkeypatch.setattr(page_tables, "PROMPT_TAIL_TOKENS", 8)
+
+
+@pytest.fixture(autouse=True)
+def short_shared_prefixes(monkeypatch):
+    for name in ("SHARED_GRAIN", "MIN_SHARED_KEYS", "MIN_SAVED_KEYS"):
+        monkeypatch.setattr(shared_prefixes, name, 8)
 
 
 def text(length, seed=0):
@@ -149,6 +156,21 @@ def test_the_sequence_of_the_worst_priority_is_preempted_first():
     simulation.step()
     simulation.run(urgent := request(text(8, 1), 40))
     assert simulation.scheduler.preemptions > 0 and simulation.finished == [urgent.id, early.id]
+
+
+def test_nested_prefixes_are_found_among_unrelated_requests_and_not_sought_once_they_end(monkeypatch):
+    simulation, system, other = Simulation(Limits(8, 400, 64, 200, 4)), text(17), text(26, 1)
+    document = system + text(25, 2)
+    prompts = [document, other, text(30, 3), system, document + text(9, 4), other + text(9, 5), document]
+    for prompt in prompts:
+        simulation.add(request(prompt, 4 if prompt is not prompts[2] else 20))
+    plans = []
+    monkeypatch.setattr(simulation.loop, "_on_launch", plans.append)
+    simulation.run()
+    shared = plans[1].shared
+    assert shared.skips.tolist() == [40, 24, 0, 16, 40, 24, 40]
+    assert sorted(zip(shared.begins, shared.ends, shared.sizes, strict=True)) == [(0, 16, 4), (0, 24, 2), (16, 40, 3)]
+    assert plans[-1].shared is None and not simulation.scheduler._prefixes.may_share
 
 
 def test_window_groups_hold_only_the_window_and_the_chunk():

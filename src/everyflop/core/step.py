@@ -26,11 +26,33 @@ STATE_FIELDS = 12
 NO_STATE = -1
 EMPTY_STATE_ROW = (0, 0, NO_STATE, *(0, NO_STATE) * MAX_STATE_STORES, 0, 0, 0)
 
+# Attention takes a chunk of up to this many tokens as it takes a single one. Only such chunks share prefixes.
+MAX_SHORT_QUERY = 16
+# Shared prefixes begin and end on multiples of this, which every size of page and of attention's tiles divides.
+SHARED_GRAIN = 128
+# The deepest that they nest, and the most tokens in a step that use them, a token counting once for each.
+MAX_SHARED_LEVELS, MAX_SHARED_MEMBERS = 8, 4096
+# A shorter run, or a step that spares fewer reads of a key, costs more in parts and launches than it saves.
+MIN_SHARED_KEYS, MIN_SAVED_KEYS = 256, 49_152
+
 
 def bucket_sizes(max_tokens: int) -> list[int]:
     """Below 128 tokens a step is weight streaming and padding is nearly free. Above, GEMMs work in tiles of 128."""
     sizes = [1, 2, 4, 8, 16, 32, 64, 96, *range(128, 512, 64), *range(512, max_tokens + 128, 128)]
     return sizes[: bisect_left(sizes, max_tokens) + 1]
+
+
+class SharedPrefixes(NamedTuple):
+    """Runs of keys that several of a step's sequences have in common. `members` lists each run's sequences in turn.
+
+    A sequence's runs follow each other from position 0 up to its entry of `skips`.
+    """
+
+    members: Ints
+    sizes: Ints
+    begins: Ints
+    ends: Ints
+    skips: Ints
 
 
 @dataclass(slots=True)
@@ -70,6 +92,7 @@ class StepPlan:
     # [sequences, STATE_FIELDS]. None if no layer is recurrent.
     state_rows: Ints | None = None
     images: ImageTokens | None = None
+    shared: SharedPrefixes | None = None
 
     @property
     def is_decode(self) -> bool:

@@ -4,7 +4,7 @@ A step's plan is one run of words, so it reaches the device in one copy. All buc
 rows of logits end where those of the tokens begin, so any size of one goes with any size of the other.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from everyflop.core.step import EMPTY_STATE_ROW, NO_STATE, STATE_FIELDS, STATE_STORES, Ints, StepPlan
 from everyflop.hardware.transfer import aligned_offsets
 from everyflop.kernels.attention.paged import AttentionPlan
+from everyflop.kernels.attention.shared_tiles import SharedTiles
 from everyflop.kernels.attention.tiles import TILE_FIELDS, Sequences, TilePlanner
 from everyflop.kernels.gemm.lora import ADAPTER_TILE_FIELDS, adapter_tile_capacity, fill_adapter_tiles
 from everyflop.kernels.runtime.launch import kernel_chip
@@ -22,6 +23,8 @@ from everyflop.layers.batch import Batch, LayerView
 
 # More changes to the page tables than a bucket has room for go in a copy of their own.
 FEWEST_PAGE_UPDATES, MOST_PAGE_UPDATES = 16, 256
+
+Shared = dict[TilePlanner, SharedTiles[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Bucket:
     def __init__(self, size: int, shape: StepShape) -> None:
         self.size, self._shape = size, shape
         self.page_updates = min(max(size, FEWEST_PAGE_UPDATES), MOST_PAGE_UPDATES)
-        self._used_tiles = {planner: planner.capacity(size) for planner in shape.planners}
+        self._used_tiles = {planner: planner.for_tokens(size).capacity(size) for planner in shape.planners}
         sizes = [size] * len(PlannedTokens._fields) + [2 * self.page_updates]
         sizes.append(adapter_tile_capacity(size, shape.adapters) * ADAPTER_TILE_FIELDS)
         sizes.append(min(size, shape.page_tables.shape[1]) * STATE_FIELDS * shape.recurrent)
@@ -87,7 +90,8 @@ class Bucket:
         spans, words = _spans(sizes + tile_sizes)
         *self._planned, self._updates, self._adapter_tiles, self._state_rows = spans[: len(sizes)]
         tiles = spans[len(sizes) :]
-        self._tiles = list(zip(self._used_tiles, tiles[::2], tiles[1::2], strict=True))
+        sized = [planner.for_tokens(size) for planner in self._used_tiles]
+        self._tiles = list(zip(self._used_tiles, sized, tiles[::2], tiles[1::2], strict=True))
         self._all_tiles = slice(words - sum(tile_sizes), words)
         self.padding = np.zeros(words, np.int32)
         self.padding[self._planned[1]] = self.padding[self._planned[-1]] = -1
@@ -120,9 +124,9 @@ class Bucket:
                 host[span.start : span.start + count] = column
         if 0 < updates <= self.page_updates:
             host[self._updates].reshape(2, -1)[:, :updates] = plan.page_updates
-        for planner, short, long in self._tiles:
+        for planner, sized, short, long in self._tiles:
             tables = host[short].reshape(-1, TILE_FIELDS), host[long].reshape(-1, TILE_FIELDS)
-            self._used_tiles[planner] = planner.plan(_sequences(plan), *tables)
+            self._used_tiles[planner] = sized.plan(_sequences(plan), *tables)
         if plan.lora_indices is not None:
             adapter_tiles = host[self._adapter_tiles].reshape(-1, ADAPTER_TILE_FIELDS)
             fill_adapter_tiles(plan.lora_indices.repeat(plan.counts), adapter_tiles)
@@ -135,16 +139,29 @@ class Bucket:
     def resolve(self, state: RequestState) -> None:
         resolve_tokens(self.planned, state, self._shape.recurrent, self.resolved)
 
-    def place(self) -> None:
+    def place(self, shared: Shared | None = None) -> None:
         shape, updates = self._shape, self._words[self._updates].view(2, -1)
-        place_tokens(
-            self.planned, self.shortfalls, shape.page_tables, shape.page_size, updates, self._placement, shape.drafting
-        )
+        placements = [self._placement]
+        if shared and shape.drafting:
+            placements += [self._placement._replace(tiles=tables.suffix_tiles) for tables in shared.values()]
+        for out in placements:
+            place_tokens(
+                self.planned, self.shortfalls, shape.page_tables, shape.page_size, updates, out, shape.drafting
+            )
 
     def batches(
-        self, views: list[LayerView], plan: StepPlan | None, adapted: bool = False, keep_states: bool = True
+        self,
+        views: list[LayerView],
+        plan: StepPlan | None,
+        adapted: bool = False,
+        keep_states: bool = True,
+        shared: Shared | None = None,
+        decoding: bool = False,
     ) -> list[Batch]:
-        """Each layer's views of the buffers. Without `plan`, as for a graph, all tiles and rows are there."""
+        """Each layer's views of the buffers. Without `plan`, as for a graph, all tiles and rows are there.
+
+        A step that is known to be `decoding` has no long tiles, and spares their launch.
+        """
         shape, words, placed = self._shape, self._words, self._placement
         adapter_tiles = words[self._adapter_tiles].view(-1, ADAPTER_TILE_FIELDS) if adapted else None
         state_rows = None if placed.state_rows is None else placed.state_rows[: len(plan.counts) if plan else None]
@@ -153,13 +170,15 @@ class Bucket:
             state_rows[:, STATE_STORES + 1 :: 2].fill_(NO_STATE)
         sequences = self._true_sequences(plan) if plan else Sequences(*np.empty((3, 0), np.int32))
         tiles: dict[TilePlanner | None, tuple[Tensor, Tensor]] = {None: (words[:0].view(0, TILE_FIELDS),) * 2}
-        for planner, short, long in self._tiles:
-            shorts, longs = self._used_tiles[planner] if plan else (None, None)
+        for planner, _, short, long in self._tiles:
+            shorts, longs = self._used_tiles[planner] if plan else (None, 0 if decoding else None)
             tiles[planner] = words[short].view(-1, TILE_FIELDS)[:shorts], words[long].view(-1, TILE_FIELDS)[:longs]
 
         def batch(view: LayerView) -> Batch:
-            repeatable = bool(view.planner and view.planner.repeatable)
-            attention = AttentionPlan(sequences, shape.page_tables[view.group], *tiles[view.planner], repeatable)
+            attention = AttentionPlan(sequences, shape.page_tables[view.group], *tiles[view.planner])
+            if planner := view.planner:
+                decode, own = planner.for_tokens(self.size).decode, shared.get(planner) if shared else None
+                attention = replace(attention, repeatable=planner.repeatable, decode=decode, shared=own)
             kv_slots = placed.kv_slots[view.group]
             return Batch(self.token_ids, placed.rotation_rows, kv_slots, attention, adapter_tiles, state_rows)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from everyflop.core.step import bucket_sizes
 from everyflop.kernels.attention.choice import tile_planner
+from everyflop.kernels.attention.decode import with_decode_kernel
 from everyflop.kernels.attention.kv_cache import KVCache, StateCache
 from everyflop.kernels.attention.nvfp4_pages import UNIT_SCALE
 from everyflop.kernels.runtime.launch import kernel_chip
@@ -113,4 +114,9 @@ class PagedModel:
         if self.storage.element_size() == 1:
             # Widening FP8 makes each block slower, so a part-empty last wave cannot keep memory busy.
             planner = replace(planner, spare_per_tile=2)
-        return LayerView(group, replace(planner, repeatable=repeatable))
+        planner = replace(planner, repeatable=repeatable)
+        if repeatable or not isinstance(mixer, AttentionSpec) or self.storage.dtype == NVFP4:
+            planner = replace(planner, shared_tiles=0)
+        elif not (mixer.score_cap or mixer.chunked):
+            planner = with_decode_kernel(chip, planner, like.dtype, self._paged(keys))
+        return LayerView(group, planner)

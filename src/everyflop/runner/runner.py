@@ -2,6 +2,7 @@
 
 A step has these parts: any passes of a drafter; the forward pass; the tail, which is the head, the logit edits, the
 draw and the update of each request's state; and the drafter's upkeep. When decoding, the last three are one CUDA graph.
+A step whose sequences share prefixes has a forward pass of its own, so that no other launches the kernels for them.
 """
 
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from everyflop.runner.images import EmbeddingRunner, ImageRunner
 from everyflop.runner.inputs import StepInputs
 from everyflop.runner.paged_model import PagedModel
 from everyflop.runner.results import PendingResult, ResultBuffer
+from everyflop.runner.shared_prefixes import SharedPrefixInputs
 from everyflop.sampling.logprobs import SCORE_ROWS, PendingTable, score
 from everyflop.sampling.sampler import Sampler
 from everyflop.speculation.drafter import DraftCache
@@ -33,7 +35,7 @@ from everyflop.support.ranges import named_range
 GraphKey = tuple[str, int] | tuple[str, int, bool]
 # Each part of a step takes the plan, or None while its graph is captured.
 Part = Callable[[StepPlan | None], object]
-_FORWARD_PARTS = "forward", "decode"
+_FORWARD_PARTS = "forward", "decode", "shared"
 
 
 class ModelRunner:
@@ -62,6 +64,9 @@ class ModelRunner:
             drafting=capacity.drafting_tokens > 0,
         )
         self.inputs = StepInputs(shape, capacity.step_tokens, capacity.logit_rows)
+        self._shared = SharedPrefixInputs(
+            model.views, [each.size for each in self.inputs.buckets], capacity.max_length, shape.page_tables
+        )
         if drafting and sampler:
             drafting.drafter.attach(
                 sampler, DraftCache(drafting.caches, drafting.views, shape.page_tables, shape.page_size)
@@ -87,11 +92,14 @@ class ModelRunner:
             self.sampler.send_drafts(rows.rows.part(0, len(plan.row_requests)))
         self._before_forward(bucket, plan)
         adapted = self.paths[0 if plan.lora_indices is None else -1]
-        if plan.is_decode and batch.masked_rows is None and batch.logprob_rows is None:
+        if shares := plan.shared is not None and plan.images is None and bucket.size in self._shared.sizes:
+            self._shared.send(plan, bucket.size, pending.turn.number)
+        if not shares and plan.is_decode and batch.masked_rows is None and batch.logprob_rows is None:
             self._run(("decode", bucket.size, adapted), partial(self._decode, bucket, rows, adapted), plan)
             self._finish(batch, pending)
         else:
-            self._run(("forward", bucket.size, adapted), partial(self._forward, bucket, adapted), plan)
+            forward = partial(self._forward, bucket, adapted, shares=shares)
+            self._run(("shared" if shares else "forward", bucket.size, adapted), forward, plan)
             self._awaiting_masks = plan, batch, bucket, rows, pending
             if batch.masked_rows is None:
                 self._sample()
@@ -129,6 +137,8 @@ class ModelRunner:
         parts: dict[GraphKey, Part] = {}
         for adapted in self.paths:
             parts["forward", bucket.size, adapted] = partial(self._forward, bucket, adapted)
+            if bucket.size in self._shared.sizes:
+                parts["shared", bucket.size, adapted] = partial(self._forward, bucket, adapted, shares=True)
             if rows.size == bucket.size:
                 parts["decode", bucket.size, adapted] = partial(self._decode, bucket, rows, adapted)
         if rows.size == bucket.size and self.decoder.has_head:
@@ -170,17 +180,20 @@ class ModelRunner:
             shown = ShownStep(self.model, self.drafting.views, self.state, self.inputs, bucket, None, plan)
             self.drafting.drafter.follow(shown)
 
-    def _forward(self, bucket: Bucket, adapted: bool, plan: StepPlan | None) -> Tensor:
+    def _forward(
+        self, bucket: Bucket, adapted: bool, plan: StepPlan | None, shares: bool = False, decoding: bool = False
+    ) -> Tensor:
         if self._resolves_tokens:
             bucket.resolve(self.state)
-        bucket.place()
-        batches = bucket.batches(self.model.views, plan, adapted)
+        shared = self._shared.on_device(bucket.size) if shares else None
+        bucket.place(shared)
+        batches = bucket.batches(self.model.views, plan, adapted, shared=shared, decoding=decoding)
         if self.images and plan and plan.images:
             batches = self.images.show(self.decoder, batches, plan.images)
         return self.model.forward(batches)
 
     def _decode(self, bucket: Bucket, rows: RowBucket, adapted: bool, plan: StepPlan | None) -> None:
-        hidden = self._forward(bucket, adapted, plan)
+        hidden = self._forward(bucket, adapted, plan, decoding=True)
         if self.decoder.has_head:
             self._draw(hidden, rows)
         self._follow(bucket, plan)

@@ -22,6 +22,7 @@ from everyflop.scheduler.forecast import Forecast
 from everyflop.scheduler.images import ImageScheduler
 from everyflop.scheduler.planning import lay_out_step
 from everyflop.scheduler.queue import WaitingQueue
+from everyflop.scheduler.shared_prefixes import PrefixTree
 
 
 class DraftCounts(Protocol):
@@ -48,6 +49,7 @@ class Scheduler:
         self._running = np.empty(0, np.intp)
         self._some_stopped = self._planned_last = False
         self._forecast = Forecast(limits.pages, limits.page_size, limits.groups)
+        self._prefixes = PrefixTree(self.table, limits.page_size)
 
     @property
     def running(self) -> Ints:
@@ -97,6 +99,8 @@ class Scheduler:
                 counts = self._with_drafts(request_indices, counts, draft_counts)
             plan = lay_out_step(self.table, self.cache, request_indices, counts, self.limits)
             plan.lora_indices = self.table.lora_indices[request_indices] if self.adapters.in_use else None
+            if self._prefixes.may_share:
+                plan.shared = self._prefixes.in_step(self.running, plan)
         if images:
             self.encoder_work = images.end_step(plan)
         self.cache.end_step(idle=plan is None and not self._planned_last)
@@ -225,6 +229,7 @@ class Scheduler:
                 left = images.spare
             self._start(sequence, length, cached)
             cache.attach(sequence, prefix, length, count)
+            self._prefixes.admit(sequence.request_index, cached * self.limits.groups.full)
             admitted.append((sequence.request_index, count))
             budget = left
         for sequence in reversed(passed):

@@ -103,6 +103,7 @@ inline void copy_async(void* shared, const void* global, bool valid) {
   machine::current->copies.open.push_back([=] { valid ? memcpy(shared, global, 16) : memset(shared, 0, 16); });
 }
 
+inline void copy_async_once(void* shared, const void* global, bool valid) { copy_async(shared, global, valid); }
 inline void copy_commit() { machine::current->copies.commit(); }
 template <int PENDING>
 void copy_wait() { machine::current->copies.wait(PENDING); }

@@ -14,6 +14,7 @@ from everyflop.kernels.attention.tiles import BLOCKS_PER_SM, TilePlanner
 
 # Past this a tile's sums fill the registers, and its operands the shared memory.
 MAX_NARROW_HEAD = 256
+SHARED = (128, 128, 8, 5, 1)
 
 
 class AttentionTile(NamedTuple):
@@ -41,6 +42,9 @@ def tile_planner(
     planner = TilePlanner(group, rows, max(rows, long_rows), spare_tiles, window=window)
     if is_wide:
         return replace(planner, spare_factor=64 // rows, least_share=128)
+    if not window:
+        shared_rows = max(rows, SHARED[0] if chip.has_wgmma and head_dim <= 128 and dtype.itemsize == 2 else long_rows)
+        planner = replace(planner, shared_rows=shared_rows, shared_tiles=max(1, SHARED[4] * chip.sm_count // kv_heads))
     # With narrow heads a block's time is all latency, so each split takes one bite of keys.
     return replace(planner, least_share=128) if head_dim <= 64 else planner
 
@@ -66,6 +70,12 @@ def choose_tiles(
         # Many blocks: a lone warp needs no barriers, which matters most when FP8 must be widened too.
         return AttentionTile(short_rows, 32, 1, 5), long
     return AttentionTile(short_rows, keys, 4, 3), long
+
+
+def choose_shared_tile(chip: Chip, planner: TilePlanner, queries: Tensor, cache: KVCache) -> AttentionTile:
+    if planner.shared_rows == SHARED[0] and chip.has_wgmma and queries.shape[2] <= 128 and queries.element_size() == 2:
+        return AttentionTile(*SHARED[:4])
+    return choose_tiles(chip, planner, queries, cache, False)[1]
 
 
 def _wide_tiles(

@@ -9,13 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from everyflop.hardware.chip import Chip
 from everyflop.kernels.attention import nvfp4_decode
 from everyflop.kernels.attention.choice import AttentionTile, choose_tiles, padded, tile_planner
+from everyflop.kernels.attention.decode import MAX_APPENDED_TOKENS, Append, decode_attention, with_decode_kernel
 from everyflop.kernels.attention.kv_cache import KVCache
 from everyflop.kernels.attention.nvfp4_pages import load_rows
 from everyflop.kernels.attention.paged_reference import Gather, attend_gathered, plan_gathers
 from everyflop.kernels.attention.prefill import Prompts, attend_prompts, plan_prompts, suits_prompts
-from everyflop.kernels.attention.tiles import TILE_FIELDS, Sequences, TilePlanner
+from everyflop.kernels.attention.rope import PLAIN_HEADS, HeadLayout
+from everyflop.kernels.attention.shared_tiles import SharedTiles
+from everyflop.kernels.attention.tiles import TILE_FIELDS, DecodeTile, Sequences, TilePlanner
 from everyflop.kernels.runtime.launch import (
     MAX_COUNTERS,
     arrival_counters,
@@ -44,6 +48,10 @@ class AttentionPlan:
     counters: Tensor | None = None
     # For each token, how many later ones it sees as well. They are in the same step.
     ahead: Tensor | None = None
+    # Set where the short tiles were cut for decode.cu.
+    decode: DecodeTile | None = None
+    # Another way to cut the short tiles, which `shared_prefix_attention` takes.
+    shared: SharedTiles[Tensor] | None = None
     # The reference's indices for each window and layout, made by the first layer that needs them.
     gathers: dict[Hashable, list[Gather]] = field(default_factory=dict)
     # Likewise for the long chunks that Hopper's own kernel takes.
@@ -57,11 +65,18 @@ def plan_attention(
     chip = kernel_chip(queries)
     if chip is None:
         return AttentionPlan(sequences, page_table, page_table[:0], page_table[:0])
-    tokens, heads, head_dim = queries.shape
-    planner = tile_planner(chip, heads, cache.keys.shape[1], queries.dtype, head_dim, window)
+    tokens, planner = len(queries), planner_for(chip, queries, cache, window)
     short, long = (torch.empty(count, TILE_FIELDS, dtype=torch.int32) for count in planner.capacity(tokens))
     planner.plan(sequences, short.numpy(), long.numpy())
-    return AttentionPlan(sequences, page_table, short.to(queries.device), long.to(queries.device))
+    return AttentionPlan(
+        sequences, page_table, short.to(queries.device), long.to(queries.device), decode=planner.decode
+    )
+
+
+def planner_for(chip: Chip, queries: Tensor, cache: KVCache, window: int | None = None) -> TilePlanner:
+    tokens, heads, head_dim = queries.shape
+    planner = tile_planner(chip, heads, cache.keys.shape[1], queries.dtype, head_dim, window)
+    return with_decode_kernel(chip, planner, queries.dtype, cache.keys).for_tokens(tokens)
 
 
 def _split_buffers(planner: TilePlanner, plan: AttentionPlan, queries: Tensor, width: int) -> tuple[Tensor, ...]:
@@ -91,7 +106,7 @@ def paged_attention_reference(
 
 
 @triton.jit
-def _attend(
+def attend_keys(
     state: tl.tuple,
     query: tl.tensor,
     query_tail: tl.tensor,
@@ -183,7 +198,7 @@ def _add_sink(state: tl.tuple, sink: tl.tensor) -> tl.tuple:
 @triton.jit
 def _merge_splits(
     partials: tl.tensor, log_totals: tl.tensor, splits: tl.tensor, live: tl.tensor, ROW_STRIDE: tl.constexpr
-) -> tl.tensor:
+) -> tl.tuple:
     """The pointers address the first split's rows. Four splits are loaded at a time, to overlap their latency."""
     merged = tl.zeros(partials.shape, tl.float32)
     peak = tl.full(log_totals.shape, _NOTHING, tl.float32)
@@ -200,7 +215,8 @@ def _merge_splits(
             merged = merged * decay + part * weight
             total = total * decay + weight
             peak = new_peak
-    return merged / tl.where(live, total, 1.0)
+    total = tl.where(live, total, 1.0)
+    return merged / total, peak + tl.log2(total)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -215,6 +231,7 @@ def _paged_attention_kernel(
     partials: tl.tensor,
     log_totals: tl.tensor,
     counters: tl.tensor,
+    out_log_totals: tl.tensor,
     sinks: tl.tensor,
     ahead: tl.tensor,
     scale: float,
@@ -259,6 +276,8 @@ def _paged_attention_kernel(
     begin = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
     if CHUNKED:
         begin = first_position // WINDOW * WINDOW
+    if out_log_totals is not None:
+        begin = tl.load(tile + 6)
     start, end = begin // KEYS * KEYS, first_position + count
     newest = positions
     if ahead is not None:
@@ -298,10 +317,10 @@ def _paged_attention_kernel(
     if LONG and not WINDOW:
         # Every row sees the blocks before the tile's first position, so they need no mask.
         start = (first_position + 1) // KEYS * KEYS
-        state = _attend(
+        state = attend_keys(
             state, *inputs, 0, 0, start, scale, STRIDE, PAGE_SIZE, HEAD_DIM, TAIL, KEYS, WINDOW, CHUNKED, CAP, False
         )
-    state = _attend(
+    state = attend_keys(
         state, *inputs, start, begin, end, scale, STRIDE, PAGE_SIZE, HEAD_DIM, TAIL, KEYS, WINDOW, CHUNKED, CAP, True
     )
     if sinks is not None:
@@ -310,20 +329,25 @@ def _paged_attention_kernel(
     weighted, peak, total = state
     total = tl.where(total == 0.0, 1.0, total)
     result = weighted * (value_scale / total)[:, None]
+    log_total = (peak + tl.log2(total))[:, None]
 
     if partials is not None and splits > 1:
         first_block = tl.program_id(0) - split * KV_HEADS
         first_rows = (first_block * ROWS + rows)[:, None]
         own_rows = first_rows + split * KV_HEADS * ROWS
         tl.store(partials + own_rows * DIMS + dims, result, mask=live)
-        tl.store(log_totals + own_rows, (peak + tl.log2(total))[:, None], mask=live)
+        tl.store(log_totals + own_rows, log_total, mask=live)
         if arrives_last(counters + first_block, splits):
-            merged = _merge_splits(
+            merged, merged_log_total = _merge_splits(
                 partials + first_rows * DIMS + dims, log_totals + first_rows, splits, live, KV_HEADS * ROWS
             )
             tl.store(out + offsets, merged, mask=live & (dims < HEAD_DIM))
+            if out_log_totals is not None:
+                tl.store(out_log_totals + heads[:, None], merged_log_total, mask=live)
     else:
         tl.store(out + offsets, result, mask=live & (dims < HEAD_DIM))
+        if out_log_totals is not None:
+            tl.store(out_log_totals + heads[:, None], log_total, mask=live)
 
 
 def paged_attention(
@@ -337,12 +361,14 @@ def paged_attention(
     sinks: Tensor | None = None,
     cap: float | None = None,
     chunked: bool = False,
+    log_totals: Tensor | None = None,
 ) -> Tensor:
     """`queries` is contiguous [tokens, heads, head_dim]. Rows that belong to no sequence are left unwritten.
 
     With `window`, a token sees itself and the `window - 1` before it. `sinks` is float32 [heads]: a score that joins
     each of a head's softmaxes and has no value. In a latent cache the values are a view of each key's first part.
     If `chunked`, a token sees no further back than the last multiple of `window`. A score s is `cap * tanh(s / cap)`.
+    With `log_totals`, short tiles begin at their first key, and leave there the base-2 logarithm of each row's total.
     """
     chip = kernel_chip(queries)
     if chip is None:
@@ -363,15 +389,27 @@ def paged_attention(
             long_tiles = long_tiles[:0] if len(prompts.runs) else long_tiles
 
     splits = _split_buffers(planner, plan, queries, dims)
-    for table, tile, buffers in ((long_tiles, long, (None,) * 3), (plan.short_tiles, short, splits)):
-        if (
-            len(table)
-            and table is not long_tiles
-            and plan.ahead is None
-            and nvfp4_decode.suits(chip, planner, queries, cache)
-        ):
-            step = queries, cache, out, plan.page_table, table, splits
-            nvfp4_decode.nvfp4_decode(chip, planner.group, *step, scale, window, sinks, cap, chunked)
+    for table, tile, buffers in ((long_tiles, long, (None,) * 4), (plan.short_tiles, short, (*splits, log_totals))):
+        is_causal_short = len(table) and table is plan.short_tiles and plan.ahead is None
+        if is_causal_short and plan.decode and not (cap or chunked or tiles or tail):
+            step = queries, cache, plan.page_table, table, splits
+            decode_attention(chip, plan.decode, *step, scale, window, sinks, out, log_totals)
+        elif is_causal_short and log_totals is None and nvfp4_decode.suits(chip, planner, queries, cache):
+            nvfp4_decode.nvfp4_decode(
+                chip,
+                planner.group,
+                queries,
+                cache,
+                out,
+                plan.page_table,
+                table,
+                splits,
+                scale,
+                window,
+                sinks,
+                cap,
+                chunked,
+            )
         elif len(table):
             launch(
                 _paged_attention_kernel,
@@ -386,4 +424,33 @@ def paged_attention(
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
+    return out
+
+
+def appends_itself(qkv: Tensor, cache: KVCache, plan: AttentionPlan, append: Append, layout: HeadLayout) -> bool:
+    """Whether `append_and_attend` can take the place of `rope_append` and `paged_attention`."""
+    is_small = plan.decode is not None and len(qkv) <= MAX_APPENDED_TOKENS
+    if not is_small or plan.ahead is not None or plan.shared or layout != PLAIN_HEADS:
+        return False
+    weights = append.head_norms and append.head_norms.weight
+    plain_norms = weights is None or (len(weights) == 2 and weights.dtype == torch.float32)
+    return plain_norms and append.rotations.shape[1] == cache.keys.shape[3]
+
+
+def append_and_attend(
+    qkv: Tensor,
+    cache: KVCache,
+    plan: AttentionPlan,
+    append: Append,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """One kernel for a small step. It reads old keys early, so no dependent launch before it may write any."""
+    chip, (_, kv_heads, _, head_dim) = kernel_chip(qkv), cache.keys.shape
+    assert chip is not None and plan.decode is not None
+    out = qkv.new_empty(len(qkv), PLAIN_HEADS.query_heads(qkv, cache), head_dim)
+    splits = _split_buffers(tile_planner(chip, out.shape[1], kv_heads, qkv.dtype, head_dim), plan, out, head_dim)
+    inputs = qkv, cache, plan.page_table, plan.short_tiles, splits, scale, window, sinks
+    decode_attention(chip, plan.decode, *inputs, out, append=append)
     return out

@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from everyflop.core.step import MAX_SHORT_QUERY
 from everyflop.kernels.attention.choice import tile_planner
 from everyflop.kernels.attention.kv_cache import KVCache
 from everyflop.kernels.attention.paged import AttentionPlan, paged_attention, paged_attention_reference
-from everyflop.kernels.attention.tiles import MAX_SHORT_QUERY, MAX_SPLITS, MIN_SPLIT_CONTEXT, TILE_FIELDS, Sequences
+from everyflop.kernels.attention.tiles import MAX_SPLITS, MIN_SPLIT_CONTEXT, TILE_FIELDS, Sequences
 from everyflop.kernels.runtime.launch import kernel_chip, launch
 
 BLOCK = 128

@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from everyflop.core.step import MAX_SHORT_QUERY
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.attention.choice import padded
 from everyflop.kernels.attention.hopper import hopper_attention
 from everyflop.kernels.attention.kv_cache import KVCache
 from everyflop.kernels.attention.nvfp4_pages import load_rows
 from everyflop.kernels.attention.problem import AttentionProblem, reach
-from everyflop.kernels.attention.tiles import MAX_GRAPH_TOKENS, MAX_SHORT_QUERY, Sequences
+from everyflop.kernels.attention.tiles import MAX_GRAPH_TOKENS, Sequences
 from everyflop.kernels.runtime.launch import await_inputs, launch
 
 SCRATCH_BYTES = 128 << 20

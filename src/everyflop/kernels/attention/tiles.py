@@ -5,21 +5,20 @@ serves any mix of sequences. A tile is a run of one sequence's query tokens, wit
 packed as rows. Short tiles serve decoding, and a long context is split among several. Long tiles serve prefill.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from everyflop.core.step import Ints
+from everyflop.core.step import MAX_SHORT_QUERY, Ints
 
-# A tile's int32 fields, in order.
-TABLE_ROW, FIRST_TOKEN, TOKEN_COUNT, FIRST_POSITION, SPLIT, SPLITS = range(6)
+# A tile's int32 fields, in order. The first key is 0 but in the suffixes of shared prefixes.
+TABLE_ROW, FIRST_TOKEN, TOKEN_COUNT, FIRST_POSITION, SPLIT, SPLITS, FIRST_KEY = range(7)
 TILE_FIELDS = 8
 
 # Past this, a step runs longer than the host needs to launch its kernels one by one, and gets no CUDA graph.
 MAX_GRAPH_TOKENS = 2048
-MAX_SHORT_QUERY = 16
 MIN_SPLIT_CONTEXT = 256
 MAX_SPLITS = 64
 # What a prefix hit leaves of a long prompt makes too few long tiles to fill the chip, and only short ones split.
@@ -37,6 +36,16 @@ class Sequences(NamedTuple):
     table_rows: Ints
     counts: Ints
     first_positions: Ints
+
+
+class DecodeTile(NamedTuple):
+    """In decode.cu, a `cluster` of blocks shares a short tile. Each warp keeps `stages` steps of `keys` in flight."""
+
+    cluster: int
+    warps: int
+    keys: int
+    stages: int
+    early: int
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,16 @@ class TilePlanner:
     spare_factor: int = MAX_SPARE_FACTOR
     least_share: int = MIN_SPLIT_CONTEXT
     window: int | None = None
+    # The rows of a tile over a shared prefix, and how many such tiles fill the chip. 0 where none is shared.
+    shared_rows: int = 0
+    shared_tiles: int = 0
+    # Set where the short tiles are cut for decode.cu.
+    decode: DecodeTile | None = None
+    # Planners that take this one's place in steps of up to so many tokens, smallest first.
+    by_size: tuple[tuple[int, "TilePlanner"], ...] = field(default=(), hash=False)
+
+    def for_tokens(self, tokens: int) -> "TilePlanner":
+        return next((planner for most, planner in self.by_size if tokens <= most), self)
 
     @property
     def split_tiles(self) -> int:
@@ -100,7 +119,7 @@ class TilePlanner:
     def _plan_few(self, sequences: Sequences) -> Ints:
         """The same tiles as the general path gives."""
         whole, token, size = [], 0, self.short_rows // self.group
-        for row, count, first in zip(*(field.tolist() for field in sequences), strict=True):
+        for row, count, first in zip(*(column.tolist() for column in sequences), strict=True):
             whole += [(row, token + at, min(size, count - at), first + at) for at in range(0, count, size)]
             token += count
         whole.sort(key=lambda tile: -tile[TOKEN_COUNT] - tile[FIRST_POSITION])
@@ -126,7 +145,7 @@ class TilePlanner:
         if contexts.item(0) + share // 2 < 2 * share:
             return tiles
         tiles[:, SPLITS] = np.clip((contexts + share // 2) // share, 1, MAX_SPLITS)
-        tiles, split = _repeat(tiles, tiles[:, SPLITS])
+        tiles, split = repeat_rows(tiles, tiles[:, SPLITS])
         tiles[:, SPLIT] = split
         return tiles
 
@@ -140,7 +159,7 @@ def _decode_tiles(sequences: Sequences) -> Ints:
     return tiles
 
 
-def _repeat(tiles: Ints, times: Ints) -> tuple[Ints, NDArray[np.int64]]:
+def repeat_rows(tiles: Ints, times: Ints) -> tuple[Ints, NDArray[np.int64]]:
     """Repeat each row, and number its copies."""
     copies = np.repeat(tiles, times, axis=0)
     return copies, np.arange(len(copies)) - np.repeat(np.cumsum(times) - times, times)
@@ -148,7 +167,7 @@ def _repeat(tiles: Ints, times: Ints) -> tuple[Ints, NDArray[np.int64]]:
 
 def _cut(tiles: Ints, tokens: int) -> Ints:
     if len(tiles) and tiles[:, TOKEN_COUNT].max() > tokens:
-        tiles, piece = _repeat(tiles, -(-tiles[:, TOKEN_COUNT] // tokens))
+        tiles, piece = repeat_rows(tiles, -(-tiles[:, TOKEN_COUNT] // tokens))
         tiles[:, FIRST_TOKEN] += piece * tokens
         tiles[:, FIRST_POSITION] += piece * tokens
         tiles[:, TOKEN_COUNT] = np.minimum(tiles[:, TOKEN_COUNT] - piece * tokens, tokens)

@@ -9,10 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from everyflop.core.step import SharedPrefixes
 from everyflop.hardware.chip import Chip
+from everyflop.kernels.attention.decode import Append
 from everyflop.kernels.attention.kv_cache import KVCache
 from everyflop.kernels.attention.latent import Turns, latent_append, latent_append_reference
-from everyflop.kernels.attention.paged import AttentionPlan, paged_attention, paged_attention_reference, plan_attention
+from everyflop.kernels.attention.paged import (
+    AttentionPlan,
+    append_and_attend,
+    paged_attention,
+    paged_attention_reference,
+    plan_attention,
+)
+from everyflop.kernels.attention.rope import rope_append_reference
+from everyflop.kernels.attention.shared_prefix import shared_prefix_attention, with_shared_prefixes
 from everyflop.kernels.attention.tiles import Sequences
 from everyflop.kernels.elementwise.norm import Norm
 from everyflop.kernels.gemm.head_gemm import add_head_adapters, add_head_adapters_reference, head_gemm
@@ -24,6 +34,12 @@ PAGE_SIZE, RANK, ROTARY = 32, 512, 64
 # Each sequence's keys, and how many of them are its queries.
 MIXED = ((1, 1), (33, 1), (900, 1), (70, 5), (150, 90))
 PROMPTS = ((40, 1), (1900, 1500), (700, 3), (17, 17), (1329, 1329), (90, 1))
+FEW = ((1, 1), (33, 1), (4500, 1), (70, 5), (300, 8))
+# Three sequences share 256 keys, and two of them 512 more. Two others share another 256.
+SHARING = ((257, 1), (800, 5), (40, 1), (1500, 1), (300, 16), (270, 1))
+SHARED = SharedPrefixes(
+    *map(np.array, ([0, 1, 3, 4, 5, 1, 3], [3, 2, 2], [0, 0, 256], [256, 256, 768], [256, 768, 0, 768, 256, 256]))
+)
 
 
 def step_case(
@@ -74,6 +90,63 @@ def step_case(
     return Case(title, inputs, run, reference, ATTENTION_ROUNDINGS * ROUNDING[dtype], applies)
 
 
+def decode_case(
+    heads: tuple[int, int], head_dim: int, shapes: tuple[tuple[int, int], ...], norms: bool = False, **traits: Any
+) -> Case:
+    """The rotary embedding and the append inside Hopper's decode kernel. The new tokens' slots hold NaN before it."""
+    step, window = step_case("decode_attention appending", heads, head_dim, shapes, **traits), traits.get("window")
+    rows = [row for row, (_, count) in enumerate(shapes) for _ in range(count)]
+    positions = [position for context, count in shapes for position in range(context - count, context)]
+
+    def inputs(draw: Draw) -> tuple[Any, ...]:
+        queries, cache, plan, sinks = step.inputs(draw)
+        places = draw.integers(positions)
+        pages, offsets = plan.page_table[draw.integers(rows), places // PAGE_SIZE], places % PAGE_SIZE
+        for stored in cache[:2]:
+            stored.view(torch.int8)[pages, :, offsets] = -1
+        angles = 3 * draw.normal(max(positions) + 1, head_dim // 2, dtype=FP32)
+        head_norms = Norm(draw.scales(2, head_dim), 1e-6) if norms else None
+        append = Append(pages * PAGE_SIZE + offsets, torch.cat([angles.cos(), angles.sin()], 1), places, head_norms)
+        return (
+            draw.normal(len(queries), (heads[0] + 2 * heads[1]) * head_dim, dtype=queries.dtype),
+            cache,
+            plan,
+            append,
+            sinks,
+        )
+
+    def run(
+        qkv: Tensor, cache: KVCache, plan: AttentionPlan, append: Append, sinks: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        return append_and_attend(qkv, cache, plan, append, head_dim**-0.5, window, sinks), cache.keys, cache.values
+
+    def reference(
+        qkv: Tensor, cache: KVCache, plan: AttentionPlan, append: Append, sinks: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        queries = rope_append_reference(qkv.float(), cache, *append).to(qkv.dtype)
+        return step.reference(queries, cache, plan, sinks), cache.keys, cache.values
+
+    return Case(step.name, inputs, run, reference, step.tolerance, lambda chip: chip.has_wgmma)
+
+
+def shared_case(heads: tuple[int, int], head_dim: int, **traits: Any) -> Case:
+    """The reference reads each sequence's own row of the page table, where the shared pages stand."""
+    step = step_case("shared_prefix_attention", heads, head_dim, SHARING, **traits)
+
+    def inputs(draw: Draw) -> tuple[Any, ...]:
+        queries, cache, plan, sinks = step.inputs(draw)
+        runs = np.split(SHARED.members, SHARED.sizes.cumsum()[:-1])
+        for members, begin, end in zip(runs, SHARED.begins // PAGE_SIZE, SHARED.ends // PAGE_SIZE, strict=True):
+            for member in members[1:]:
+                plan.page_table[member, begin:end] = plan.page_table[members[0], begin:end]
+        return queries, cache, with_shared_prefixes(plan, SHARED, queries, cache), sinks
+
+    def run(queries: Tensor, cache: KVCache, plan: AttentionPlan, sinks: Tensor | None) -> Tensor:
+        return shared_prefix_attention(queries, cache, plan, head_dim**-0.5, sinks=sinks)
+
+    return replace(step, inputs=inputs, run=run)
+
+
 def _append_inputs(draw: Draw) -> tuple[Any, ...]:
     pages = draw.normal(3, 2, PAGE_SIZE, RANK + ROTARY)[:, :1]
     turns = Turns(draw.normal(4, ROTARY, dtype=FP32), draw.integers([3, 0, 0, 1]), True)
@@ -119,6 +192,10 @@ def _adapted(add: Callable[..., None], out: Tensor, *rest: Tensor) -> Tensor:
 def _cases() -> Iterator[Case]:
     yield step_case("paged_attention", (16, 2), 64, window=128, sinks=True)
     yield step_case("paged_attention", (32, 4), 512)
+    yield replace(step_case("decode_attention", (32, 8), 128, FEW), applies=lambda chip: chip.has_wgmma)
+    yield decode_case((32, 4), 128, ((9000, 1),), norms=True)
+    yield decode_case((16, 2), 64, FEW, fp8=True, window=128, sinks=True)
+    yield shared_case((8, 2), 64, sinks=True)
     yield step_case("encoder_attention in pages", (16, 8), 256, window=64, spans=40)
     yield step_case("encoder_attention in pages", (32, 16), 128, (*MIXED, (2100, 12)), spans=70)
     yield step_case("latent_attention", (16, 1), RANK, tail=ROTARY)

@@ -169,6 +169,15 @@ DEVICE void copy_async(void* shared, const void* global, bool valid) {
                : "memory");
 }
 
+// The same, for what need not stay in L2.
+DEVICE void copy_async_once(void* shared, const void* global, bool valid) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING>
