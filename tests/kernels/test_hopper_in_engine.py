@@ -110,10 +110,11 @@ def launched(shapes, repeatable=False, tokens=4096):
 
 def test_only_long_chunks_of_large_steps_are_copied_and_warm_up_reaches_both_ways():
     copied, paged = ["_copy_pages_kernel", "attention/hopper.cu"], ["_paged_attention_kernel"]
-    assert launched([(2048, 2048)] * 2) == copied + paged
-    assert launched([(100_000, 4096)]) == copied * 4 + paged
-    assert launched([]) == copied + paged * 2
+    short = ["attention/decode.cu"]
+    assert launched([(2048, 2048)] * 2) == copied + short
+    assert launched([(100_000, 4096)]) == copied * 4 + short
+    assert launched([]) == copied + paged + short
     assert launched([(2048, 2048)] * 2, repeatable=True) == paged
-    assert launched([(2048, 2048)], tokens=2048) == paged * 2
+    assert launched([(2048, 2048)], tokens=2048) == paged + short
     for shapes in ([(128, 128)] * 32, [(30_000, 20)], [(300_000, 4096)], [(500, 1)] * 3000):
-        assert launched(shapes) == paged * 2
+        assert launched(shapes) == paged + short

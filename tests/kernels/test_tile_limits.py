@@ -13,6 +13,7 @@ from everyflop.kernels.gemm import tiled_gemm as tiled_gemm
 from everyflop.kernels.gemm.epilogue import Epilogue
 from everyflop.kernels.gemm.lora import ADAPTER_TILE_FIELDS, AdapterBank, add_adapters
 from everyflop.kernels.runtime.launch import compiling_for
+from everyflop.kernels.validation.resources import resources_of
 from everyflop.layers.weights import DenseWeight
 
 
@@ -49,4 +50,4 @@ def test_compiled_kernels_fit_the_chips_shared_memory(arch):
         bank = AdapterBank(meta(1, 1, 256, 4096), meta(1, 4096, 256), meta(4096, dtype=torch.int32))
         add_adapters(x, x, bank, meta(1, ADAPTER_TILE_FIELDS, dtype=torch.int32))
     assert len(compiled) == 7
-    assert {kernel.name for kernel in compiled if kernel.metadata.shared > chip.shared_memory_bytes} == set()
+    assert max(resources_of(kernel, chip.capability).shared_bytes for kernel in compiled) <= chip.shared_memory_bytes
