@@ -46,6 +46,8 @@ def test_memory_sets_the_longest_context(llama, plan):
     free = 0.92 * 31.84 * 2**30 - 2 * 2**30 - 2 * (LAYERS + 2 * HEAD)
     assert plan(llama, "--gpu", "RTX 5090")["max_context"] == free // KV_BYTES
     assert plan(llama, "--gpu", "rtx5090", "--kv-cache-dtype", "fp8")["max_context"] == 131_072
+    narrow = plan(llama, "--gpu", "rtx5090", "--kv-cache-dtype", "nvfp4")
+    assert (narrow["kv_cache_dtype"], narrow["kv_bytes_per_token"]) == ("nvfp4", KV_BYTES * 9 // 32)
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,7 @@ def test_the_decode_side_computes_one_page_at_most_and_writes_the_same_tokens(tm
     "settings",
     [
         {"kv_cache_dtype": "fp8"},
+        {"kv_cache_dtype": "nvfp4"},
         {"enable_prefix_caching": False},
         {"speculative_config": "itself"},
         {"transfer": {"kv_buffer_device": "cpu", "kv_buffer_size": 1}},
@@ -192,6 +193,7 @@ def test_engines_name_what_they_differ_in(folder, tmp_path):
     for theirs, name in (
         (facts(save_tiny_model(tmp_path / "tuned", seed=1)), "weights"),
         (facts(folder, kv_cache_dtype="fp8"), "--kv-cache-dtype"),
+        (facts(folder, kv_cache_dtype="nvfp4"), "--kv-cache-dtype"),
         (facts(folder, block_size=32), "--block-size"),
     ):
         assert list(dict(theirs - ours)) == [name]

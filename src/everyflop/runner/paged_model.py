@@ -18,7 +18,7 @@ from everyflop.models.layer_specs import AttentionSpec, LatentSpec, MixerSpec, N
 from everyflop.runner.layout import Place, lay_out
 from everyflop.runner.sizing import NVFP4, Capacity
 from everyflop.runner.sleep import SleepMemory
-from everyflop.runner.smoothing import key_smoothing
+from everyflop.runner.smoothing import key_smoothing, warn_of_large_errors
 
 
 class PagedModel:
@@ -41,6 +41,7 @@ class PagedModel:
             (self.layout.planes, capacity.pages, self._stored(self.layout.width) * capacity.page_size),
             capacity.kv_dtype,
         )
+        self._smoothing = self._smooth_keys() if capacity.kv_dtype == NVFP4 else {}
         self.caches = [self._cache(index) for index in self._held]
         self.views = [self.view(spec.layers[index].mixer, index, repeatable) for index in self._held]
         self.taps: tuple[int, ...] = ()
@@ -80,18 +81,20 @@ class PagedModel:
         tensors = [self._paged(place) for place in self.layout.places[index]]
         if self.storage.dtype != NVFP4:
             return KVCache(tensors[0], tensors[-1], scales[0], scales[len(tensors) - 1])
-        written = self.decoder.spec.layers[source].mixer
-        assert isinstance(writer.mixer, Attention) and isinstance(written, AttentionSpec)
-        smoothing = key_smoothing(writer.mixer, written)
         # A checkpoint's scales only widen the range: smoothed and turned keys are not those that they were made for.
         key_scale, value_scale = (UNIT_SCALE * max(scale, 1.0) for scale in scales)
-        return KVCache(
-            tensors[0],
-            tensors[1],
-            key_scale,
-            value_scale,
-            None if smoothing is None else smoothing.to(self.storage.device),
-        )
+        return KVCache(tensors[0], tensors[1], key_scale, value_scale, self._smoothing.get(source))
+
+    def _smooth_keys(self) -> dict[int, Tensor]:
+        specs = [self.decoder.spec.layers[index].mixer for index in self._held]
+        writers = [
+            (index, layer.mixer, spec)
+            for index, layer, spec in zip(self._held, self.decoder.layers, specs, strict=True)
+            if isinstance(layer.mixer, Attention) and isinstance(spec, AttentionSpec) and spec.paged
+        ]
+        warn_of_large_errors(writers)
+        found = {index: key_smoothing(mixer, spec) for index, mixer, spec in writers}
+        return {index: factors.to(self.storage.device) for index, factors in found.items() if factors is not None}
 
     def _stored(self, elements: int) -> int:
         """The entries of `storage` that this many elements take."""

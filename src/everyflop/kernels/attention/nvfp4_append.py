@@ -4,6 +4,8 @@ A few channels of a key are far larger than the rest, and would set the scale of
 the cache's smoothing and turned by a Hadamard matrix. Queries are multiplied and turned alike, which keeps the scores.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -26,11 +28,18 @@ def rotated_width(head_dim: int) -> int:
     return min(head_dim & -head_dim, MAX_ROTATED)
 
 
-def rotate_reference(x: Tensor) -> Tensor:
-    width, matrix = rotated_width(x.shape[-1]), x.new_ones(1, 1)
+@cache
+def _hadamard(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Of ones and minus ones, which every type holds exactly."""
+    matrix = torch.ones(1, 1)
     while len(matrix) < width:
-        matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
-    return (x.unflatten(-1, (-1, width)) @ matrix).flatten(-2) * width**-0.5
+        matrix = torch.kron(torch.tensor([[1, 1], [1, -1]]), matrix)
+    return matrix.to(device, dtype)
+
+
+def rotate_reference(x: Tensor) -> Tensor:
+    width = rotated_width(x.shape[-1])
+    return (x.unflatten(-1, (-1, width)) @ _hadamard(width, x.dtype, x.device)).flatten(-2) * width**-0.5
 
 
 def nvfp4_append_reference(
@@ -102,6 +111,7 @@ def _nvfp4_append_kernel(
     key_pages: tl.tensor,
     value_pages: tl.tensor,
     smoothing: tl.tensor,
+    rotation: tl.tensor,
     kv_slots: tl.tensor,
     tokens: int,
     key_factor: float,
@@ -120,9 +130,7 @@ def _nvfp4_append_kernel(
     part, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head, first = rows // (KV_HEADS * RUNS), rows // RUNS % KV_HEADS, rows % RUNS * WIDTH
     live, columns = token < tokens, tl.arange(0, WIDTH)[None, :]
-    # An entry is -1 where its row and its column share an odd number of bits.
-    shared = tl.arange(0, WIDTH)[:, None] & columns
-    hadamard = (1.0 - (0x6996 << 1 >> ((shared ^ shared >> 4) & 15) & 2)).to(queries.dtype.element_ty)
+    hadamard = tl.load(rotation + tl.arange(0, WIDTH)[:, None] * WIDTH + columns, mask=part <= GROUP, other=0.0)
     gains = 1.0 if smoothing is None else tl.load(smoothing + head * HEAD_DIM + first + columns)
     await_inputs(PDL)
 
@@ -146,6 +154,11 @@ def _nvfp4_append_kernel(
         tl.store(scale_bytes + tl.arange(0, WIDTH // 16)[None, :], scales, mask=kv_slot >= 0)
 
 
+def choose_tile(tokens: int, item_bytes: int) -> tuple[int, int]:
+    """A block's rows and warps."""
+    return (16, 8) if tokens <= FEW_TOKENS or item_bytes == 4 else (64, 8)
+
+
 def nvfp4_append(queries: Tensor, keys: Tensor, values: Tensor, cache: KVCache, kv_slots: Tensor | None) -> Tensor:
     """All three are contiguous [tokens, heads, head_dim]. Returns the queries, turned, which may be done in place.
 
@@ -156,14 +169,15 @@ def nvfp4_append(queries: Tensor, keys: Tensor, values: Tensor, cache: KVCache, 
         return nvfp4_append_reference(queries, keys, values, cache, kv_slots)
     (tokens, kv_heads, head_dim), page_size = keys.shape, cache.keys.shape[2]
     group, width = queries.shape[1] // kv_heads, rotated_width(head_dim)
-    rows = 16 if tokens <= FEW_TOKENS or queries.element_size() == 4 else 64
+    rows, warps = choose_tile(tokens, queries.element_size())
+    rotation = _hadamard(width, queries.dtype, queries.device)
     launch(
         _nvfp4_append_kernel,
         (triton.cdiv(keys.numel() // width, rows), group if kv_slots is None else group + 2),
-        *(queries, keys, values, cache.keys, cache.values, cache.smoothing, kv_slots, tokens),
+        *(queries, keys, values, cache.keys, cache.values, cache.smoothing, rotation, kv_slots, tokens),
         *(SHORTFALL / cache.key_scale, SHORTFALL / cache.value_scale),
         *(group, kv_heads, head_dim, page_size, cache.keys.stride(0), width, rows),
         PDL=chip.has_dependent_launch,
-        num_warps=4 if rows == 16 else 8,
+        num_warps=warps,
     )
     return queries

@@ -70,13 +70,6 @@ def gather_rows(pages: Tensor, offsets: Tensor) -> Tensor:
 
 
 @triton.jit
-def _widen(bits: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """The two halves of each word, as float16 times `scale`, along a new last dimension."""
-    low, high = bits.to(tl.int16), (bits >> 16).to(tl.int16)
-    return tl.join(low.to(tl.float16, bitcast=True) * scale, high.to(tl.float16, bitcast=True) * scale)
-
-
-@triton.jit
 def load_rows(
     heads: tl.tensor,
     tokens: tl.tensor,
@@ -91,21 +84,27 @@ def load_rows(
     """
     columns = tl.arange(0, DIMS // 8)[None, :]
     words = heads.to(tl.pointer_type(tl.int32))
-    scale_bytes = PAGE_SIZE * HEAD_DIM // 2 + tokens * (HEAD_DIM // 16) + columns // 2
     code_words = words + tokens * (HEAD_DIM // 8) + columns
-    # Only loads of whole words are pipelined.
     if live is None and DIMS == HEAD_DIM:
-        codes, scales = tl.load(code_words), tl.load(words + scale_bytes // 4)
+        codes = tl.load(code_words)
     else:
-        inside = columns < HEAD_DIM // 8 if live is None else live & (columns < HEAD_DIM // 8)
-        codes = tl.load(code_words, mask=inside, other=0)
-        scales = tl.load(words + scale_bytes // 4, mask=inside, other=0)
-    scale = ((scales >> scale_bytes % 4 * 8 & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True) * 32768.0
+        inside = columns < HEAD_DIM // 8
+        codes = tl.load(code_words, mask=inside if live is None else inside & live, other=0)
+    # Only loads of whole words are pipelined, and only those of one word a row leave the codes' layout alone.
+    first_byte = PAGE_SIZE * HEAD_DIM // 2 + tokens * (HEAD_DIM // 16)
+    places = columns // 2 + (first_byte % 4 if HEAD_DIM % 64 else 0)
+    scales = tl.zeros(codes.shape, tl.int32)
+    for word in tl.static_range(HEAD_DIM // 64 + (2 if HEAD_DIM % 64 else 0)):
+        index = tl.minimum(first_byte // 4 + word, (first_byte + HEAD_DIM // 16 - 1) // 4)
+        scales = tl.where(places // 4 == word, tl.load(words + index, mask=live), scales)
+    scale = ((scales >> places % 4 * 8 & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True) * 32768.0
     # Each byte gets one code's sign on top, and its other bits where a float16's upper byte means 2^-14 of them.
     SIGNS: tl.constexpr = -0x7F7F7F80
     UPPER: tl.constexpr = -0x71FF7200
     low, high = codes << 4 & SIGNS | codes << 1 & ~SIGNS, codes & SIGNS | codes >> 3 & ~SIGNS
-    first, second = _widen(low << 8 & UPPER, scale), _widen(high << 8 & UPPER, scale)
-    third, fourth = _widen(low & UPPER, scale), _widen(high & UPPER, scale)
-    pairs = tl.join(tl.join(first, second), tl.join(third, fourth))
-    return tl.reshape(tl.permute(pairs, (0, 1, 4, 3, 2)), (codes.shape[0], DIMS))
+    pairs = tl.interleave(tl.interleave(low << 8, low), tl.interleave(high << 8, high)) & UPPER
+    tiny = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+    # Scaled last, because Triton 3.6 fails on a dot whose operand comes straight from a reshape.
+    for _ in tl.static_range(3):
+        scale = tl.interleave(scale, scale)
+    return tiny * scale
