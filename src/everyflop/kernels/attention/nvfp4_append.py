@@ -156,7 +156,7 @@ def _nvfp4_append_kernel(
 
 def choose_tile(tokens: int, item_bytes: int) -> tuple[int, int]:
     """A block's rows and warps."""
-    return (16, 8) if tokens <= FEW_TOKENS or item_bytes == 4 else (64, 8)
+    return (16, 4) if tokens <= FEW_TOKENS or item_bytes == 4 else (64, 8)
 
 
 def nvfp4_append(queries: Tensor, keys: Tensor, values: Tensor, cache: KVCache, kv_slots: Tensor | None) -> Tensor:

@@ -14,7 +14,7 @@ constexpr int KEY_WORDS = HEAD_DIM / 32, VALUE_WORDS = HEAD_DIM / 64;
 constexpr float HEADROOM = 10, NOTHING = -1e30f, LOG2_E = 1.4426950408889634f;
 
 struct Tile {
-  int table_row, first_token, count, first_position, split, splits, unused[2];
+  int table_row, first_token, count, first_position, split, splits, first_key, unused;
 };
 
 struct alignas(16) Unit {
@@ -227,26 +227,31 @@ struct Merge {
     total = fmaf(part_total, weight, total * decay), peak = new_peak;
   }
 
+  DEVICE float log_total() const { return peak + __log2f(total); }
+
   DEVICE Floats mean(float factor) const {
     factor = total > 0 ? __fdividef(factor, total) : 0;
     return {sums.at[0] * factor, sums.at[1] * factor, sums.at[2] * factor, sums.at[3] * factor};
   }
 };
 
-DEVICE void store(u16* out, Floats result) {
+// `place` counts channels, over all tokens and heads.
+DEVICE void store(u16* out, float* log_totals, i64 place, const Merge& merge, float factor) {
+  if (log_totals && place % HEAD_DIM == 0) log_totals[place / HEAD_DIM] = merge.log_total();
+  const Floats result = merge.mean(factor);
   Words<2> pairs;
   UNROLL for (int i = 0; i < 2; ++i) {
     const float low = result.at[2 * i], high = result.at[2 * i + 1];
     pairs.at[i] = BFLOAT16_QUERIES ? to_bf16(low) | u32(to_bf16(high)) << 16 : pack_halves(low, high);
   }
-  *reinterpret_cast<Words<2>*>(out) = pairs;
+  *reinterpret_cast<Words<2>*>(out + place) = pairs;
 }
 
 // The queries of a KV head may be cut into PARTS of GROUP each. HEADS counts those. `scale` and `cap` are for exp2.
 KERNEL(THREADS, BLOCKS_PER_SM)
 nvfp4_decode(const u16* queries, const u8* keys, const u8* values, u16* out, const int* page_table, int table_stride,
-             const Tile* tiles, Floats* partials, float* log_totals, u32* counters, const float* sinks, float scale,
-             float cap, float value_scale) {
+             const Tile* tiles, Floats* partials, float* log_totals, u32* counters, const float* sinks,
+             float* out_log_totals, float scale, float cap, float value_scale) {
   Shared& shared = dynamic_shared<Shared>();
   const Tile tile = tiles[blockIdx.x / HEADS];
   if (tile.count == 0) {
@@ -260,7 +265,8 @@ nvfp4_decode(const u16* queries, const u8* keys, const u8* values, u16* out, con
   };
 
   const int last_position = tile.first_position + tile.count - 1;
-  int begin = oldest_key(tile.first_position) / UNIT, end = last_position / UNIT + 1;
+  int begin = (out_log_totals ? tile.first_key : oldest_key(tile.first_position)) / UNIT;
+  int end = last_position / UNIT + 1;
   const int share = ceil_div(end - begin, tile.splits);
   begin += tile.split * share, end = min(end, begin + share);
   // A unit always goes to the same warp, so that sums run in one order wherever the tile begins.
@@ -336,10 +342,10 @@ nvfp4_decode(const u16* queries, const u8* keys, const u8* values, u16* out, con
       merge.add(*reinterpret_cast<const Floats*>(&result.sums[row][channel]), result.peaks[row], result.totals[row]);
     }
     if (tile.splits == 1) {
-      store(out + place_of(row) + channel, merge.mean(value_scale));
+      store(out, out_log_totals, place_of(row) + channel, merge, value_scale);
     } else {
       partials[blockIdx.x * ROWS * QUADS + index] = merge.mean(value_scale);
-      if (channel == 0) log_totals[blockIdx.x * ROWS + row] = merge.peak + __log2f(merge.total);
+      if (channel == 0) log_totals[blockIdx.x * ROWS + row] = merge.log_total();
     }
   }
   if (tile.splits == 1) return;
@@ -366,6 +372,6 @@ nvfp4_decode(const u16* queries, const u8* keys, const u8* values, u16* out, con
         if (first + i < tile.splits) merge.add(part, logs[i], 1);
       }
     }
-    store(out + place_of(index / QUADS) + index % QUADS * 4, merge.mean(1));
+    store(out, out_log_totals, place_of(index / QUADS) + index % QUADS * 4, merge, 1);
   }
 }

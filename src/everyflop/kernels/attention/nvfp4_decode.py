@@ -28,7 +28,7 @@ class DecodeTile(NamedTuple):
 
 
 def choose_tile(head_dim: int, page_size: int) -> DecodeTile:
-    return DecodeTile(4, max(2, RING_BYTES // _unit_bytes(head_dim, page_size)), 4 if head_dim <= 128 else 2)
+    return DecodeTile(4, max(2, RING_BYTES // _unit_bytes(head_dim, page_size)), 3 if head_dim <= 128 else 2)
 
 
 def suits(chip: Chip, planner: TilePlanner, queries: Tensor, cache: KVCache) -> bool:
@@ -50,6 +50,7 @@ def nvfp4_decode(
     sinks: Tensor | None,
     cap: float | None,
     chunked: bool,
+    log_totals: Tensor | None = None,
 ) -> None:
     """A block takes `group` query heads. The rest is as for `paged_attention`."""
     (_, heads, head_dim), (_, kv_heads, page_size, _) = queries.shape, cache.keys.shape
@@ -72,6 +73,7 @@ def nvfp4_decode(
         kernel,
         (len(tiles) * (heads // group),),
         *(queries, cache.keys, cache.values, out, page_table, page_table.stride(0), tiles, *split_buffers, sinks),
+        log_totals,
         *map(ctypes.c_float, factors),
         **({"launch_pdl": True} if chip.has_dependent_launch else {}),
     )
