@@ -2,7 +2,7 @@
 
 from everyflop.core.config import EngineConfig
 from everyflop.models.layer_specs import LatentSpec
-from everyflop.models.quantized.formats import Quantization
+from everyflop.models.quantized.formats import Format, Quantization
 from everyflop.models.spec import ModelSpec
 
 # A microscaled format also runs on the kernels of the plainer one.
@@ -11,10 +11,10 @@ _KERNELS_OF_SCHEME = {"w4a16": ("int4",), "w4a8": ("int4",), "mxfp4": ("mxfp4", 
 
 def kernel_uses(config: EngineConfig, spec: ModelSpec, quantization: Quantization | None, has_fp8: bool) -> set[str]:
     formats = {format_ for _, format_ in quantization.rules} if quantization else set()
+    formats |= {Format("fp8")} if config.lm_head_dtype == "fp8" else set()
     uses = {word for format_ in formats for word in _KERNELS_OF_SCHEME.get(format_.scheme, (format_.scheme,))}
     others = {
-        "weight-only": config.lm_head_dtype == "fp8"
-        or any(format_.kind == "fp8" and (format_.weight_only or not has_fp8) for format_ in formats),
+        "weight-only": any(format_.kind == "fp8" and (format_.weight_only or not has_fp8) for format_ in formats),
         "fp8": config.kv_cache_dtype.startswith("fp8"),
         "nvfp4 cache": config.kv_cache_dtype == "nvfp4",
         "experts": any(layer.experts for layer in spec.layers),

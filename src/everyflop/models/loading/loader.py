@@ -38,7 +38,7 @@ from everyflop.models.loading.latent import load_latent
 from everyflop.models.loading.mamba import load_mamba
 from everyflop.models.loading.modules import PLAIN_LAYERS, LayerOptions, ModuleLoader
 from everyflop.models.loading.moe import load_experts, load_mlp
-from everyflop.models.loading.quantized.head import fp8_head
+from everyflop.models.loading.quantized.head import round_head
 from everyflop.models.loading.quantized.reading import read_cache_scales
 from everyflop.models.quantized.formats import Quantization
 from everyflop.models.spec import ModelSpec
@@ -140,7 +140,8 @@ class Loader(ModuleLoader):
     def head(self, embedding: Tensor) -> Linear:
         head = self._stored_head(embedding)
         if self.options.fp8_head and isinstance(head.weight, DenseWeight):
-            return replace(head, weight=fp8_head(head.weight.values, self.options.repeatable))
+            matrix = replace(round_head(head.weight.values), weight_only=not self._multiplies_fp8)
+            return replace(head, weight=matrix.weight(self.options.repeatable))
         return head
 
     def _stored_head(self, embedding: Tensor) -> Linear:
