@@ -15,8 +15,9 @@ from everyflop.kernels.gemm.matmul import STAGE_BYTES, choose_tile
 from everyflop.kernels.ladder.steps import LADDER
 from everyflop.kernels.runtime import compiler
 from everyflop.kernels.validation.case import Case
-from everyflop.kernels.validation.check import cases_for, compile_case, launches_of, validate_cases
+from everyflop.kernels.validation.check import cases_for, compile_case, validate_cases
 from everyflop.kernels.validation.resources import resources_of
+from tests.kernels.library.compiled import resources_on
 
 SMALLEST_LIMIT = 101_376
 
@@ -102,21 +103,12 @@ def test_unknown_chip_or_kernel_is_refused(arguments, words):
         CliRunner().invoke(app, ["check", *arguments], catch_exceptions=False)
 
 
-# Each of these has its twin's instructions and at least its shared memory, so only other launches can fail on it.
-TWINS = {"sm_80": "sm_86", "sm_89": "sm_86", "sm_121": "sm_120"}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", CHIPS)
-def test_every_kernel_compiles_and_fits_on_every_chip(arch, tmp_path):
-    chip, names = CHIPS[arch], []
-    if twin := CHIPS.get(TWINS.get(arch)):
-        covered = {launch for case in cases_for(twin) for launch in launches_of(twin, case)}
-        names = [case.name for case in cases_for(chip) if launches_of(chip, case) - covered]
-        assert chip.shared_memory_bytes >= twin.shared_memory_bytes and names
-    kernels = run_check(tmp_path, "--arch", arch, "--jobs", "2", *names)
-    assert max(kernel["shared_bytes"] for kernel in kernels) <= chip.shared_memory_bytes
-    assert twin or {"gemv", "paged_attention", "tiled_gemm", "large_tiles"} <= {k["kernel"] for k in kernels}
+def test_every_kernel_compiles_and_fits_on_every_chip(arch):
+    limit, kernels = CHIPS[arch].shared_memory_bytes, resources_on(arch).values()
+    assert not [(case, kernel) for case, kernel in kernels if kernel.shared_bytes > limit]
+    assert {"gemv", "paged_attention", "tiled_gemm", "large_tiles"} <= {kernel.kernel for _, kernel in kernels}
 
 
 @pytest.mark.slow

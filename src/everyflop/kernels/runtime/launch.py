@@ -95,32 +95,45 @@ def intercepting(chip: Chip | None, intercept: Callable[..., None]) -> Iterator[
         _mode.chip, _mode.intercept = previous
 
 
+def _bind(chip: Chip, kernel: Any, args: tuple[Any, ...], meta: dict[str, Any]) -> tuple[Any, ...]:
+    """Specialised as a real launch would be: alignment decides vector widths, pipelining and shared memory."""
+    backend = make_backend(GPUTarget("cuda", chip.capability, 32))
+    meta = {"debug": False, "instrumentation_mode": "", **meta}
+    return backend, meta, *create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **meta)
+
+
+def specialization_of(chip: Chip, kernel: Any, args: tuple[Any, ...], meta: dict[str, Any]) -> str:
+    """Equal for two launches of a Triton kernel that compile to the same code."""
+    return repr(_bind(chip, kernel, args, meta)[3:])
+
+
+def compile_offline(chip: Chip, kernel: Any, args: tuple[Any, ...], meta: dict[str, Any]) -> Any:
+    """One launch's kernel for `chip`. Needs no GPU. A CUDA C++ kernel compiles itself when asked for its binary."""
+    if isinstance(kernel, CudaKernel):
+        return kernel
+    backend, *bound = _bind(chip, kernel, args, meta)
+    options, signature, constants, attributes = kernel._pack_args(backend, *bound)
+    source = getattr(kernel, "ASTSource", ASTSource)(kernel, signature, constants, attributes)
+    return triton.compile(source, target=backend.target, options=options.__dict__)
+
+
 @contextmanager
 def compiling_for(chip: Chip) -> Iterator[list[Any]]:
-    """Compile each launch for `chip` and run nothing. Needs no GPU. Yields the distinct compiled kernels."""
-    target = GPUTarget("cuda", chip.capability, 32)
-    backend = make_backend(target)
+    """Compile each launch for `chip` and run nothing. Yields the distinct compiled kernels."""
     compiled: list[Any] = []
-    seen: set[str] = set()
+    seen: set[object] = set()
 
-    def compile_offline(kernel: Any, args: tuple[Any, ...], meta: dict[str, Any]) -> None:
-        if not isinstance(kernel, triton.JITFunction):
-            # A CUDA C++ kernel compiles itself when asked for its binary.
-            if kernel not in compiled:
-                compiled.append(kernel)
-            return
-        # Specialised as a real launch would be: alignment decides vector widths, pipelining and shared memory.
-        meta = {"debug": False, "instrumentation_mode": "", **meta}
-        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        bound, specialization, options = bind(*args, **meta)
-        key = repr((kernel.cache_key, specialization, options))
+    def add(kernel: Any, args: tuple[Any, ...], meta: dict[str, Any]) -> None:
+        key = (
+            kernel
+            if isinstance(kernel, CudaKernel)
+            else (kernel.cache_key, specialization_of(chip, kernel, args, meta))
+        )
         if key not in seen:
             seen.add(key)
-            options, signature, constants, attributes = kernel._pack_args(backend, meta, bound, specialization, options)
-            source = getattr(kernel, "ASTSource", ASTSource)(kernel, signature, constants, attributes)
-            compiled.append(triton.compile(source, target=target, options=options.__dict__))
+            compiled.append(compile_offline(chip, kernel, args, meta))
 
-    with intercepting(chip, compile_offline):
+    with intercepting(chip, add):
         yield compiled
 
 
