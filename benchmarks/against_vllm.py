@@ -186,6 +186,8 @@ def compare(chosen, options, closing):
                 f"{name}:{workload:20} {side:10}{figure}", f"{row['ratio']:.2f} x" if "ratio" in row else "", flush=True
             )
             yield record
+        with suppress(EngineError):
+            engine.ask("stop")
         engine.close()
 
 

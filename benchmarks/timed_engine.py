@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import multiprocessing
 import os
 import random
 import sys
@@ -52,6 +53,13 @@ class TimedEngine:
             raise RuntimeError(f"{sum(map(len, outputs))} tokens came, not {prompts * output_len}.")
         # A model whose weights give NaN, or that crowds onto a few experts, repeats a few tokens.
         return {"seconds": seconds, "distinct_tokens": len({token for output in outputs for token in output})}
+
+    def stop(self):
+        """vLLM's engine is a child process, and its memory is free only once that has ended."""
+        for child in multiprocessing.active_children():
+            child.kill()
+            child.join()
+        return {}
 
 
 def main():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from everyflop.models.loading.quantized import head as head_module
-from tests.engine.common import exactly, open_llm, random_ids, tokens
+from tests.engine.common import exactly, open_llm, random_ids, run, tokens
 from tests.oracle import load_oracle
 from tests.parallel.common import answers, sizes, threaded_llm
 from tests.rollouts.common import INPROC, answer, assert_from, update, weights_in
@@ -58,3 +58,20 @@ def test_a_drafter_that_shares_the_head_changes_no_token(tmp_path, kind):
     expected = tokens(open_llm(head.model, device="cpu", **FP8), prompts, exactly(12))
     llm = open_llm(head.model, device="cpu", speculative_config=head.settings | {"num_speculative_tokens": 3}, **FP8)
     assert tokens(llm, prompts, exactly(12)) == expected
+
+
+@pytest.mark.gpu
+def test_the_kernels_give_the_cpus_logprobs(tmp_path):
+    folder = save_tiny_model(tmp_path, num_hidden_layers=1)
+    on_gpu, on_cpu = (
+        run(
+            open_llm(folder, device=device, enforce_eager=True, **FP8), [random_ids(150)], exactly(1, prompt_logprobs=0)
+        )[0]
+        for device in ("cuda", "cpu")
+    )
+    pairs = zip(on_gpu.prompt_logprobs[1:], on_cpu.prompt_logprobs[1:], strict=True)
+    # Hopper's FP8 sums keep about 14 bits. Rounding the head moves these by 0.1.
+    assert (
+        np.median([abs(ours[token].logprob - theirs[token].logprob) for ours, theirs in pairs for token in theirs])
+        < 0.01
+    )

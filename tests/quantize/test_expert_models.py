@@ -1,15 +1,15 @@
 """`quantize` on models with experts, other mixers and vision towers, against transformers and compressed-tensors."""
 
 import json
+import re
 
 import pytest
 import torch
 import transformers
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file, save_file
 
 from everyflop import LLM, SamplingParams
+from everyflop.core.config import EngineConfig
 from everyflop.models.config import read_spec
 from everyflop.models.linears import layer_linears
 from everyflop.models.loading.checkpoint import SafetensorsCheckpoint
@@ -17,7 +17,9 @@ from everyflop.models.loading.loader import Loader
 from everyflop.models.quantized.formats import SCHEMES
 from everyflop.quantize import experts, writer
 from everyflop.quantize.calibration import Calibration
+from tests.engine.common import exactly, open_llm, tokens
 from tests.quantize.test_writer import TOKENS, load_in_transformers, our_logprobs, their_logprobs
+from tests.speculation.heads import HEADS
 from tests.tiny import save_tiny_model
 from tests.vision.families import FAMILIES, PICTURES, TinyModel
 
@@ -41,6 +43,9 @@ def relative(actual, expected):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_compressed_tensors_decodes_each_expert_as_we_run_it(everyflop, moe, tmp_path, scheme):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+
     everyflop("quantize", moe, tmp_path, "--scheme", scheme)
     source, tensors = written(moe), written(tmp_path)
     settings = QuantizationConfig(**json.loads((tmp_path / "config.json").read_text())["quantization_config"])
@@ -103,6 +108,16 @@ def test_a_model_that_takes_images_keeps_its_tower_and_names(everyflop, tmp_path
     prompt, params = model.prompt(PICTURES[0]), SamplingParams(max_tokens=2, temperature=0, logprobs=3)
     (result,) = LLM(out, device="cpu", max_num_seqs=1, max_model_len=256).generate(prompt, params, use_tqdm=False)
     assert not any(report.values()) and model.error(prompt, result, oracle) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3.5 moe", "deepseek v3"])
+def test_a_prediction_layer_is_copied_and_still_drafts(everyflop, tmp_path, caplog, kind):
+    head, out = HEADS[kind](tmp_path / "source"), tmp_path / "out"
+    everyflop("quantize", head.model, out, "--scheme", "w4a16")
+    llm = open_llm(out, device="cpu", speculative_config=head.settings | {"adaptive": False})
+    assert tokens(llm, [TOKENS], exactly(6)) == tokens(open_llm(out, device="cpu"), [TOKENS], exactly(6))
+    assert "unquantised" not in caplog.text
 
 
 def test_an_expert_is_calibrated_on_the_tokens_that_transformers_routes_to_it(moe, monkeypatch):
@@ -173,3 +188,16 @@ def test_experts_that_could_not_be_loaded_are_not_written(everyflop, tmp_path):
     )
     assert extra in everyflop("quantize", narrow, tmp_path / "out", "--scheme", "fp8", status=1)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text"])
+def test_a_gpu_calibrates_as_the_cpu_does(tmp_path, texts, family):
+    model = save_tiny_model(tmp_path / "source", family, first_k_dense_replace=0)
+    for device in ("cpu", "cuda"):
+        source = EngineConfig(model=str(model), device=device, dtype="float32")
+        writer.quantize_model(source, tmp_path / device, "w4a16", texts[0], 256)
+    on_cpu, on_gpu = written(tmp_path / "cpu"), written(tmp_path / "cuda")
+    words = [(on_cpu[name] == on_gpu[name]).flatten() for name in on_cpu if re.match(rf"{LAYER}\..*_packed", name)]
+    # One tipped rounding changes the rest of its row. With other moments, hardly a word would be the same.
+    assert torch.cat(words).float().mean() > 0.9

@@ -9,7 +9,6 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
 
 from everyflop.core.errors import InputError
 from everyflop.hardware.chip import CHIPS, chip_of
@@ -119,6 +118,8 @@ def test_queries_that_see_no_key_get_zeros_and_nan_stays_in_its_head(attend):
 
 
 def test_the_reference_rounds_as_compressed_tensors_does():
+    from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
+
     x = torch.linspace(-6, 6, 49 * 15).view(49, 15)
     x = torch.cat([torch.cat([x, torch.arange(-22, 23).view(3, 15) / 4]), torch.full((52, 1), 6.0)], 1)
     torch.testing.assert_close(block_scaled.round_to_nvfp4(x, (0, 1)), FP4_E2M1_DATA.cast_to_fp4(x.clone()))
