@@ -73,8 +73,8 @@ def test_gemms_take_the_cuda_kernel_only_for_what_it_computes_and_where_it_is_fa
         return wins(chip, tokens, weight, Epilogue(out, **epilogue), in_blocks)
 
     assert chosen(2048, gated=SILU) and chosen(2048, torch.bfloat16, gated=SILU) and chosen(256, in_blocks=True)
-    assert chosen(4096, accumulate=True) and not chosen(4096, torch.bfloat16)
-    assert not (chosen(2048) or chosen(256, gated=SILU) or chosen(1408, gated=SILU) or chosen(64, in_blocks=True))
+    assert chosen(2048, accumulate=True) and not chosen(4096, torch.bfloat16)
+    assert not (chosen(1408) or chosen(128, gated=SILU) or chosen(1408, gated=SILU) or chosen(64, in_blocks=True))
     assert not (chosen(2048, gated=GELU) or chosen(2048, gated=SILU, bias=torch.ones(1)))
     assert not (chosen(2048, torch.int8, gated=SILU) or chosen(2048, chip=CHIPS["sm_120"], gated=SILU))
 

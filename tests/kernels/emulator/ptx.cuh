@@ -30,6 +30,8 @@ inline u32 widen_fp8(u16 bytes) {
   return half(bytes) | half(bytes >> 8) << 16;
 }
 
+inline u32 widen_upper_fp8(u32 bytes) { return widen_fp8(bytes >> 16); }
+
 #ifdef FLOAT16
 inline u16 to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 inline float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }

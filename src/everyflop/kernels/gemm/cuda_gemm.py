@@ -112,8 +112,12 @@ def write_step(
     out: Tensor,
     gated: bool = False,
     accumulate: bool = False,
+    dependent: bool = False,
 ) -> None:
-    """All rows must be aligned. A persistent step can apply SwiGLU to pairs of columns, or add to `out`."""
+    """All rows must be aligned. A persistent step can apply SwiGLU to pairs of columns, or add to `out`.
+
+    It can also be a `dependent` launch.
+    """
     (m, k), n = a.shape, len(weight)
     blocks = cdiv(m, step.tile_m * step.cluster) * step.cluster * cdiv(n, step.tile_n)
 
@@ -126,7 +130,7 @@ def write_step(
         args += [Scales(scale.data_ptr(), *scale.stride(), len(scale)) for scale in scales]
     if step.persistent:
         blocks = min(blocks, chip.sm_count // step.cluster * step.cluster)
-    launch(_kernel(step, chip, out.dtype, gated, accumulate), (blocks,), *args)
+    launch(_kernel(step, chip, out.dtype, gated, accumulate), (blocks,), *args, launch_pdl=dependent)
 
 
 _kernel = cache(Step.kernel)

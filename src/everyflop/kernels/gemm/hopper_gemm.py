@@ -10,11 +10,9 @@ from everyflop.kernels.gemm.cuda_gemm import BLOCK_SCALED, FP8, PERSISTENT, writ
 from everyflop.kernels.gemm.epilogue import Epilogue
 
 SCALE_BLOCK = 128
-# How much sooner a full wave of tiles ends than in Triton. With no gate and no blocks, FP8 gains 1%.
-FP8_GATED_GAIN, BLOCK_GAIN = 1.05, 2.5
-# For each byte of a weight's type. Below it, a dependent launch is worth more than the gain.
-MIN_FLOP = 1e11
-MIN_UNGATED_FP8_TOKENS = 4096
+# How much sooner a full wave of tiles ends than in Triton.
+FP8_GAIN, FP8_GATED_GAIN, BLOCK_GAIN = 1.02, 1.05, 2.5
+MIN_FP8_FLOP, MIN_16_BIT_FLOP = 2e10, 2e11
 
 
 def block_forms(weight: Tensor, scale: Tensor) -> tuple[bool, bool]:
@@ -31,9 +29,9 @@ def block_forms(weight: Tensor, scale: Tensor) -> tuple[bool, bool]:
 
 def wins(chip: Chip, m: int, weight: Tensor, epilogue: Epilogue, in_blocks: bool = False) -> bool:
     """Whether these kernels can compute the layer, and sooner than the engine's others."""
-    is_large = 2 * m * weight.numel() >= MIN_FLOP * weight.element_size()
-    is_fp8 = weight.element_size() == 1
-    if not (in_blocks or (is_large and (epilogue.gated or (is_fp8 and m >= MIN_UNGATED_FP8_TOKENS)))):
+    flop, is_fp8 = 2 * m * weight.numel(), weight.element_size() == 1
+    is_large = m > FP8.tile_m and flop >= MIN_FP8_FLOP if is_fp8 else epilogue.gated and flop >= MIN_16_BIT_FLOP
+    if not (in_blocks or is_large):
         return False
     plain = epilogue.bias is None and epilogue.gated in (UNGATED, SILU) and not (epilogue.gated and epilogue.accumulate)
     if not (plain and weight.is_floating_point() and persistent.fits(chip, weight, epilogue)):
@@ -43,7 +41,7 @@ def wins(chip: Chip, m: int, weight: Tensor, epilogue: Epilogue, in_blocks: bool
     cost = -(-pairs // (chip.sm_count // FP8.cluster)) * tile
     if in_blocks:
         return cost <= BLOCK_GAIN * m * n / chip.sm_count
-    gain = FP8_GATED_GAIN if is_fp8 and epilogue.gated else 1
+    gain = (FP8_GATED_GAIN if epilogue.gated else FP8_GAIN) if is_fp8 else 1
     return cost <= gain * persistent.tile_cost(chip, m, n, persistent.choose_tile(chip, m, n))
 
 
@@ -53,7 +51,7 @@ def layer_gemm(
     """FP8 operands have scales [m, groups] and [groups, n]. Several groups must be blocks of 128 x 128."""
     out, gated = epilogue.out, bool(epilogue.gated)
     if x_scale is None or weight_scale is None:
-        return write_step(PERSISTENT, chip, x, weight, (), out, gated, epilogue.accumulate)
+        return write_step(PERSISTENT, chip, x, weight, (), out, gated, epilogue.accumulate, dependent=True)
     step = FP8 if len(weight_scale) == 1 else BLOCK_SCALED
     rows = weight_scale.T if step is FP8 or gated else weight_scale.T[::SCALE_BLOCK]
-    write_step(step, chip, x, weight, (x_scale, rows), out, gated, epilogue.accumulate)
+    write_step(step, chip, x, weight, (x_scale, rows), out, gated, epilogue.accumulate, dependent=True)

@@ -70,16 +70,15 @@ def _persistent_gemm_kernel(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
-    BLOCKS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     ROW_TILES: tl.constexpr = (N + ROWS - 1) // ROWS
-    token_tiles = tl.cdiv(m, TOKENS)
+    token_tiles, blocks = tl.cdiv(m, TOKENS), tl.num_programs(0)
     await_inputs(PDL)
     # The epilogue counts tiles on its own, so that the pipeliner can load the next tile while it runs.
-    finished = tl.program_id(0) - BLOCKS
-    for index in tl.range(tl.program_id(0), token_tiles * ROW_TILES, BLOCKS, flatten=True):
+    finished = tl.program_id(0) - blocks
+    for index in tl.range(tl.program_id(0), token_tiles * ROW_TILES, blocks, flatten=True):
         token_tile, row_tile = _tile_origin(index, token_tiles, ROW_TILES, BAND)
         sums = tl.zeros((TOKENS, ROWS), tl.int32 if x.dtype == tl.int8 else tl.float32)
         for step in range((K + DEPTH - 1) // DEPTH):
@@ -87,7 +86,7 @@ def _persistent_gemm_kernel(
             weights = weight.load([row_tile * ROWS, step * DEPTH])
             sums = tl.dot(values, weights.T, sums, out_dtype=sums.dtype)
 
-        finished += BLOCKS
+        finished += blocks
         token_tile, row_tile = _tile_origin(finished, token_tiles, ROW_TILES, BAND)
         tile = sums.to(tl.float32)
         if x_scale is not None:
@@ -132,7 +131,6 @@ def persistent_gemm(
         ROWS=tile.rows,
         DEPTH=depth,
         BAND=tile.band,
-        BLOCKS=chip.sm_count,
         ACTIVATION=activation,
         PDL=chip.has_dependent_launch,
         num_warps=tile.warps,

@@ -36,6 +36,7 @@ DEVICE void persistent_matmul(const TensorMap& a, const TensorMap& b, const Tens
   const int steps = ceil_div(k, TILE_K), warp = uniform_warp() - 4;
   if (threadIdx.x == 0) shared.ring.init();
   publish_barriers();
+  await_inputs();
 
   if (warp < 0) {
     shrink_registers<40>();

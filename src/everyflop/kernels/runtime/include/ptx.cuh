@@ -60,6 +60,12 @@ DEVICE u32 widen_fp8(u16 bytes) {
   return pair;
 }
 
+// The same for the upper two of four. Named as a half, they need no shift.
+DEVICE u32 widen_upper_fp8(u32 bytes) {
+  asm("{ .reg .b16 lower, upper; mov.b32 {lower, upper}, %0; cvt.rn.f16x2.e4m3x2 %0, upper; }" : "+r"(bytes));
+  return bytes;
+}
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
