@@ -2,7 +2,7 @@
 
     python -m benchmarks.gguf_speed CONFIG_FOLDER [--json RESULTS.json] [--sweep SECONDS] [--layers N]
 
-`--sweep` then tries other tiles inside the engine's own forward pass, one matrix at a time, and keeps each best.
+`--sweep` then tries other tiles for 1 and 8 tokens inside the engine's own forward pass, one matrix at a time.
 """
 
 import argparse
@@ -41,7 +41,6 @@ CANDIDATES = {
         (1, 4, 2, 6, 4),
         (1, 2, 2, 4, 6),
     ],
-    64: [(2, 8, 1, 3, 1), (1, 8, 1, 2, 2), (1, 2, 4, 2, 1), (1, 4, 2, 3, 1), (2, 4, 2, 2, 1, 4), (1, 4, 2, 3, 1, 2)],
     8: [(1, 2, 8, 2, 1), (1, 2, 4, 3, 2), (1, 4, 2, 3, 2), (1, 4, 4, 2, 2)],
 }
 

@@ -7,7 +7,8 @@ from everyflop.hardware.chip import CHIPS
 from everyflop.kernels.elementwise.norm import Norm, in_lane_order, quantize_rows
 from everyflop.kernels.gemm.epilogue import Epilogue
 from everyflop.kernels.gemm.packing import pack, unpack_reference
-from everyflop.kernels.gemm.striped_gemm import choose_gemm_tile, striped_linear
+from everyflop.kernels.gemm.striped_gemm import striped_linear
+from everyflop.kernels.gemm.striped_loop import choose_gemm_tile
 from everyflop.kernels.gemm.striping import Form, striped_form, unstripe_reference
 from everyflop.kernels.runtime.launch import kernel_chip
 from everyflop.kernels.validation.case import Draw
@@ -60,8 +61,9 @@ def test_every_tile_fits_the_chip():
     for _ in range(2000):
         form = Form(False, chance.choice([16, 128]), chance.random() < 0.5, BF16)
         tokens, rows, columns = (step * round(2 ** chance.uniform(0, 12)) for step in (1, 16, 16))
-        tile = choose_gemm_tile(chip, tokens, rows, columns, form, size := chance.choice([1, 2]))
-        assert 2 <= tile.stages <= chip.shared_memory_bytes // tile.blocks_per_sm // tile.stage_bytes(form, size)
+        tile = choose_gemm_tile(chip, tokens, rows, columns, form.unit_bytes, size := chance.choice([1, 2]))
+        sharing = tile.blocks_per_sm if -(-rows // tile.rows) * tile.splits > chip.sm_count else 1
+        assert 2 <= tile.stages <= chip.shared_memory_bytes // sharing // tile.stage_bytes(form.unit_bytes, size)
         assert tile.splits <= -(-columns // 128)
 
 

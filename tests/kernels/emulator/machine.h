@@ -187,7 +187,9 @@ inline void __syncthreads() { machine::meet(machine::block().barriers[0], blockD
 inline void __syncwarp() { machine::exchange(0); }
 
 template <class Value>
-Value __shfl_sync(unsigned, Value value, int lane) { return machine::exchange(value)(lane % 32); }
+Value __shfl_sync(unsigned, Value value, int lane, int width = 32) {
+  return machine::exchange(value)(threadIdx.x % 32 / width * width + lane % width);
+}
 template <class Value>
 Value __shfl_xor_sync(unsigned, Value value, int bits) { return __shfl_sync(0, value, threadIdx.x ^ bits); }
 template <class Value>

@@ -146,12 +146,14 @@ def test_ranks_share_a_file(experts, settings):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("settings", [{}, {"dtype": "float16"}, {"cpu_offload_gb": 2e-4}], ids=["bf16", "fp16", "host"])
+@pytest.mark.parametrize("settings", [{}, {"cpu_offload_gb": 2e-4}, {"dtype": "float16"}], ids=["bf16", "host", "fp16"])
 def test_kernels_under_graphs_are_about_as_close_as_transformers(smooth_model, settings):
-    llm = open_llm(smooth_model, **{"dtype": "bfloat16", "max_num_seqs": 16, "max_num_batched_tokens": 64} | settings)
+    """The batches take the GEMV and both GEMMs. The 64 prompts fill steps so long that the matrices are expanded."""
+    sizes = {"max_num_seqs": 64, "max_num_batched_tokens": 2048, "max_model_len": 128, "num_gpu_blocks_override": 600}
+    llm = open_llm(smooth_model, **{"dtype": "bfloat16"} | sizes | settings)
     exact, rounded = load_oracle(smooth_model.parent), load_oracle(smooth_model.parent, dtype=torch.bfloat16)
-    for batch in (1, 12):
-        results = run(llm, [random_ids(70, seed) for seed in range(batch)], exactly(40, logprobs=TOP))
+    for batch in (1, 5, 64):
+        results = run(llm, [random_ids(70, seed) for seed in range(batch)], exactly(40, logprobs=TOP))[::4]
         assert errors(results, exact).mean() <= 1.5 * errors(results, exact, rounded).mean()
     assert llm.engine.info.cuda_graphs
 

@@ -15,8 +15,8 @@ union Shared {
   Sums sums;
 };
 
-// Eight lanes read four groups of two tokens at once, and this puts those chunks in different banks.
-DEVICE int place_of(int token, int chunk) { return chunk ^ token % 2 ^ chunk / 8 % 2 * 2; }
+// The same chunk of eight tokens is read at once, and this puts those in different banks.
+DEVICE int place_of(int token, int chunk) { return chunk ^ token % 8; }
 
 struct Inputs {
   const Chunk* x;
@@ -42,28 +42,20 @@ struct Inputs {
 
 template <class Own>
 DEVICE void add_units(float (&sums)[STRIPS][TOKEN_TILES][4], const Own (&units)[STRIPS], const Stage& stage) {
-  u32 factors[STRIPS][Own::SCALES][2], offsets[STRIPS][2];
-  UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-    UNROLL for (int i = 0; i < 2 * Own::SCALES; ++i) {
-      const Scale scale = units[strip].scale(i % 2, i / 2);
-      const float factor = scale.factor * Own::CENTRED_SHORTFALL;
-      factors[strip][i / 2][i % 2] = pack_halves(factor, factor);
-      offsets[strip][i % 2] = Own::HAS_OFFSET ? pack_halves(scale.offset, scale.offset) : MINUS_ZEROS;
+  Unpacker<Own> unpackers[STRIPS];
+  UNROLL for (int strip = 0; strip < STRIPS; ++strip) unpackers[strip].start(units[strip]);
+  const int token = lane_index() % 8, first_chunk = 16 * depth_warp() + lane_index() / 8;
+  UNROLL for (int group = 0; group < 4; ++group) {
+    u32 inputs[TOKEN_TILES][4];
+    UNROLL for (int i = 0; i < TOKEN_TILES; ++i) {
+      load_matrices(inputs[i], &stage[8 * i + token][place_of(token, first_chunk + 4 * group)]);
     }
-  }
-  const int token = lane_index() / 4, first_chunk = 16 * depth_warp() + 4 * (lane_index() % 4);
-  UNROLL for (int chunk = 0; chunk < 4; ++chunk) {
-    Chunk inputs[TOKEN_TILES];
-    UNROLL for (int i = 0; i < TOKEN_TILES; ++i) inputs[i] = stage[8 * i + token][place_of(token, first_chunk + chunk)];
     UNROLL for (int step = 0; step < 2 * STRIPS; ++step) {
       const int half = step / STRIPS, strip = step % STRIPS;
       u32 operands[4];
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const u32 centred = Own::centred(units[strip].codes(i % 2, 2 * chunk + half), i / 2);
-        operands[i] = multiply_add_pairs(centred, factors[strip][chunk * Own::SCALES / 4][i % 2], offsets[strip][i % 2]);
-      }
+      unpackers[strip].unpack(operands, 2 * group + half);
       UNROLL for (int i = 0; i < TOKEN_TILES; ++i) {
-        mma_16x8x16(sums[strip][i], operands, inputs[i].pairs[2 * half], inputs[i].pairs[2 * half + 1]);
+        mma_16x8x16(sums[strip][i], operands, inputs[i][2 * half], inputs[i][2 * half + 1]);
       }
     }
   }
@@ -73,10 +65,11 @@ KERNEL(THREADS, BLOCKS_PER_SM) gguf_gemm(const Operands operands) {
   const Tile tile = Tile::of_block(operands);
   if (tile.tokens <= 0) return;
   Shared& shared = dynamic_shared<Shared>();
-  float sums[STRIPS][TOKEN_TILES][4] = {};
+  float sums[STRIPS][TOKEN_TILES][4] = {}, gain;
 
   const Rows rows = visit_row_tile<TILE_ROWS>(tile.matrix(operands), tile.row_tile, [&](auto own, auto address) {
     Stream<decltype(own)> stream(tile, shared.ring.weights, address);
+    gain = Unpacker<decltype(own)>::GAIN;
     const Inputs inputs(operands, tile);
     const auto fetch = [&](int stage, int turn) { inputs.fetch(shared.ring.inputs[stage], turn); };
     UNROLL for (int turn = 0; turn < DEPTH; ++turn) fetch(turn, turn), copy_commit();
@@ -89,10 +82,10 @@ KERNEL(THREADS, BLOCKS_PER_SM) gguf_gemm(const Operands operands) {
   UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
     UNROLL for (int i = 0; i < 4 * TOKEN_TILES; ++i) {
       const int token = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-      const int row = 16 * (row_warp() * STRIPS + strip) + i % 4 / 2 * 8 + lane_index() / 4;
+      const int row = 16 * (row_warp() * STRIPS + strip) + lane_index() / 4 * 2 + i % 4 / 2;
       shared.sums.parts[depth_warp()][token][row] = sums[strip][i / 4][i % 4];
     }
   }
   __syncthreads();
-  finish(operands, tile, rows, shared.sums, 1);
+  finish(operands, tile, rows, shared.sums, gain);
 }

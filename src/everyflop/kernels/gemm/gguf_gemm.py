@@ -139,7 +139,7 @@ def gguf_gemm(
         chip,
         tile.threads,
         tile.shared_bytes(layout, norm_bytes),
-        **_matrix_defines(layout, x.dtype),
+        **matrix_defines(layout, x.dtype),
         TOKENS=tile.tokens,
         STRIPS=tile.strips,
         ROW_WARPS=tile.row_warps,
@@ -168,8 +168,8 @@ def expand(
     chip: Chip, packed: Tensor, layout: Layout, out: Tensor, tokens: Tensor | None = None, scale: float = 1.0
 ) -> None:
     """Write the matrix to `out`, which has 16 bits. With int32 `tokens`, write their rows of its one part, scaled."""
-    threads, shared_bytes = 32 * EXPANDING_WARPS, EXPANDING_WARPS * STRIP_ROWS * 17 * 16
-    defines = _matrix_defines(layout, out.dtype) | {"WARPS": EXPANDING_WARPS, "LOOKUP": int(tokens is not None)}
+    threads, shared_bytes = 32 * EXPANDING_WARPS, EXPANDING_WARPS * STRIP_ROWS // 2 * 33 * 16
+    defines = matrix_defines(layout, out.dtype) | {"WARPS": EXPANDING_WARPS, "LOOKUP": int(tokens is not None)}
     kernel = CudaKernel.of("gemm/gguf_expand.cu", "gguf_expand", chip, threads, shared_bytes, **defines)
     strips = layout.row_tiles(STRIP_ROWS) if tokens is None else len(tokens)
     blocks = strips * cdiv(layout.columns, EXPANDING_WARPS * UNIT_COLUMNS)
@@ -177,7 +177,7 @@ def expand(
     launch(kernel, (blocks,), packed, out, tokens, ctypes.c_float(scale))
 
 
-def _matrix_defines(layout: Layout, dtype: torch.dtype) -> dict[str, int]:
+def matrix_defines(layout: Layout, dtype: torch.dtype) -> dict[str, int]:
     defines = {"K": layout.columns, "PARTS": len(layout.parts), "SLOT_BYTES": layout.slot_bytes}
     if dtype == torch.float16:
         defines["FLOAT16"] = 1

@@ -64,21 +64,19 @@ DEVICE void stage_input(const Chunk* x, Shared& shared) {
 }
 
 template <class Own>
-DEVICE void add_unit(float (&results)[2], const Own& unit, const Chunk* inputs, const float* totals) {
+DEVICE void add_unit(float (&results)[2], const Own& unit, const u32 (&inputs)[4][4], const float* totals) {
   // In the mantissa of a number whose last bit is worth 1, a code needs no conversion. Not every code fits there.
   constexpr bool FITS = 2 * Own::ZERO <= 1 << MANTISSA_BITS;
   constexpr float EXCESS = FITS ? (1 << MANTISSA_BITS) + Own::ZERO : 0, GAIN = FITS ? 1 : Own::CENTRED_SHORTFALL;
   float sums[Own::SCALES][4] = {};
-  Chunk input;
-  UNROLL for (int quad = 0; quad < 8; ++quad) {
+  UNROLL for (int slice = 0; slice < 8; ++slice) {
     u32 operands[4];
     UNROLL for (int i = 0; i < 4; ++i) {
-      const u32 codes = unit.codes(i % 2, quad);
-      operands[i] = FITS ? __byte_perm(codes, two_to_the(MANTISSA_BITS), i / 2 ? 0x5352 : 0x5150)
-                         : Own::centred(codes, i / 2);
+      operands[i] = FITS ? __byte_perm(unit.codes(i % 2, slice), two_to_the(MANTISSA_BITS), i / 2 ? 0x5351 : 0x5250)
+                         : unit.centred(i % 2, slice, i / 2);
     }
-    if (quad % 2 == 0) input = inputs[quad / 2];
-    mma_16x8x16(sums[quad * Own::SCALES / 8], operands, input.pairs[quad % 2 * 2], input.pairs[quad % 2 * 2 + 1]);
+    const u32* input = inputs[slice / 2] + slice % 2 * 2;
+    mma_16x8x16(sums[slice % Own::SCALES], operands, input[0], input[1]);
   }
   UNROLL for (int part = 0; part < Own::SCALES; ++part) {
     const float total = Own::SCALES == 2 ? totals[part] : totals[0] + totals[1];
@@ -96,10 +94,9 @@ KERNEL(THREADS, BLOCKS_PER_SM) gguf_gemv(const Operands operands) {
   Shared& shared = dynamic_shared<Shared>();
   if (NORM) copy_runs(shared.norm_weights, static_cast<const Chunk*>(operands.norm_weights));
   const int group = lane_index() % 4, first_run = 8 * depth_warp() + 2 * group;
-  // One lane in eight reads the input. The others read zeros, from other banks.
-  const bool reads = lane_index() / 4 == 2 * group;
-  const Chunk* inputs = reads ? shared.x[first_run] : shared.zeros + (lane_index() / 8 % 2 ? 0 : 4);
-  const int stride = reads ? 16 * DEPTH_WARPS : 0;
+  // A lane names one chunk of one place: the input's, if the place is the group's, or else zeros in other banks.
+  const int place = lane_index() % 8, chunk = lane_index() / 8;
+  const Chunk *x = shared.x[8 * depth_warp()] + 2 * place + chunk, *zeros = shared.zeros + (chunk ^ 1);
   float results[STRIPS][2] = {};
 
   const Rows rows = visit_row_tile<TILE_ROWS>(tile.matrix(operands), tile.row_tile, [&](auto own, auto address) {
@@ -108,14 +105,17 @@ KERNEL(THREADS, BLOCKS_PER_SM) gguf_gemv(const Operands operands) {
     UNROLL for (int turn = 0; turn < DEPTH; ++turn) copy_commit();
     stream.run([] { __syncwarp(); }, [](int, int) {}, [&](const auto& units, int, int turn) {
       const float* totals = shared.totals + first_run + 8 * DEPTH_WARPS * turn;
-      UNROLL for (int i = 0; i < STRIPS; ++i) add_unit(results[i], units[i], inputs + turn * stride, totals);
+      u32 inputs[4][4];
+      UNROLL for (int i = 0; i < 4; ++i) load_matrices(inputs[i], place == 2 * i ? x + 16 * DEPTH_WARPS * turn : zeros);
+      UNROLL for (int i = 0; i < STRIPS; ++i) add_unit(results[i], units[i], inputs, totals);
     });
   });
 
   UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
     float result = results[i / 2][i % 2];
     UNROLL for (int step = 1; step < 4; step *= 2) result += __shfl_xor_sync(ALL_LANES, result, step);
-    if (group == 0) shared.sums.parts[depth_warp()][0][16 * STRIPS * row_warp() + 8 * i + lane_index() / 4] = result;
+    const int row = 16 * (STRIPS * row_warp() + i / 2) + lane_index() / 4 * 2 + i % 2;
+    if (group == 0) shared.sums.parts[depth_warp()][0][row] = result;
   }
   __syncthreads();
   if (threadIdx.x >= TILE_ROWS) return;

@@ -67,7 +67,9 @@ def look_up_reference(packed: Tensor, layout: Layout, tokens: Tensor) -> Tensor:
 
 def _strips(parts: Codes, kind: str) -> Tensor:
     bits, spare = BLOCK_TYPES[kind].bits, -parts.codes.shape[1] % UNIT_COLUMNS
-    codes = _by_lane(pad(parts.codes, (0, spare)).unflatten(1, (-1, GROUP)))
+    # The tensor cores take columns 2 t and 2 t + 1 of every 8 from a row's lane t.
+    by_slice = pad(parts.codes, (0, spare)).unflatten(1, (-1, 8, 2, 4, 2))
+    codes = _by_lane(by_slice.permute(0, 1, 4, 2, 5, 3).reshape(len(by_slice), -1, GROUP))
     if bits == 8:
         planes = [codes.unflatten(-1, (2, 16)).permute(0, 1, 3, 4, 2, 5)]
     else:
@@ -78,7 +80,7 @@ def _strips(parts: Codes, kind: str) -> Tensor:
             planes.append(join_bits((codes >> 4).unflatten(-1, (bits - 4, -1, 4)), bits - 4, -2))
     planes.append(_by_lane(pad(parts.inner, (0, 0, 0, spare // GROUP))))
     units = torch.cat([plane.flatten(2) for plane in planes], 2)
-    outer = parts.outer.unflatten(0, (-1, 2, 8)).permute(0, 3, 2, 1, 4)
+    outer = parts.outer.unflatten(0, (-1, STRIP_ROWS)).transpose(1, 2)
     return torch.cat([units.flatten(1), outer.flatten(1)], 1)
 
 
@@ -96,14 +98,15 @@ def _codes(packed: Tensor, kind: str, columns: int) -> Codes:
             codes |= split_bits(tops, form.bits - 4, -2).flatten(4) << 4
     inner = _by_row(units[..., 256 * form.bits :].unflatten(2, (32, 2, -1)))
     outer = strips[:, count * form.unit_bytes() :][:, : STRIP_ROWS * blocks * form.outer_bytes]
-    outer = outer.unflatten(1, (blocks, 8, 2, form.outer_bytes)).permute(0, 3, 2, 1, 4).flatten(0, 2)
-    return Codes(_by_row(codes).flatten(1)[:, :columns], inner[:, : columns // GROUP], outer)
+    outer = outer.unflatten(1, (blocks, STRIP_ROWS, form.outer_bytes)).transpose(1, 2).flatten(0, 1)
+    by_slice = _by_row(codes).flatten(1).unflatten(1, (-1, 4, 8, 2, 2)).permute(0, 1, 3, 5, 2, 4)
+    return Codes(by_slice.flatten(1)[:, :columns], inner[:, : columns // GROUP], outer)
 
 
 def _by_lane(groups: Tensor) -> Tensor:
     """[n, groups, bytes] to [strips, units, 32 lanes, 2 rows, bytes]."""
-    return groups.unflatten(1, (-1, 4)).unflatten(0, (-1, 2, 8)).permute(0, 3, 2, 4, 1, 5).flatten(2, 3)
+    return groups.unflatten(1, (-1, 4)).unflatten(0, (-1, 8, 2)).permute(0, 3, 1, 4, 2, 5).flatten(2, 3)
 
 
 def _by_row(lanes: Tensor) -> Tensor:
-    return lanes.unflatten(2, (8, 4)).permute(0, 4, 2, 1, 3, 5).flatten(3, 4).flatten(0, 2)
+    return lanes.unflatten(2, (8, 4)).permute(0, 2, 4, 1, 3, 5).flatten(3, 4).flatten(0, 2)

@@ -9,12 +9,14 @@ from everyflop.kernels.elementwise.norm import Norm, rms_norm
 from everyflop.kernels.gemm.epilogue import Epilogue
 from everyflop.kernels.gemm.gguf_gemm import choose_tile, expand, gguf_gemm
 from everyflop.kernels.gemm.gguf_layout import Layout, look_up_reference, unpack_reference
+from everyflop.kernels.gemm.gguf_wgmma import choose_wgmma_tile, gguf_wgmma
 from everyflop.kernels.gemm.linear import dense_linear, dense_linear_reference
 from everyflop.kernels.gemm.repeatable import TYPICAL_TOKENS
 from everyflop.kernels.runtime.launch import INTERPRETER, kernel_chip
 
-# Past these, the matrix is expanded for a 16-bit GEMM. Hopper's is so much the faster that it pays sooner.
-MAX_UNPACKED_TOKENS, MAX_UNPACKED_TOKENS_ON_HOPPER = 1024, 384
+# Past these, the matrix is expanded for a 16-bit GEMM. Hopper's is so much the faster that it pays sooner,
+# unless gguf_wgmma.py takes the matrix.
+MAX_UNPACKED_TOKENS, MAX_UNPACKED_TOKENS_ON_HOPPER, MAX_WGMMA_TOKENS = 1024, 384, 1536
 
 
 def gguf_chip(x: Tensor, folder: str) -> Chip | None:
@@ -37,12 +39,15 @@ def gguf_linear(
     """`epilogue(norm(x) @ matrix.T)`. If `repeatable`, the order of a token's sum follows from the matrix alone."""
     if (chip := gguf_chip(x, "gemm")) is None:
         return dense_linear_reference(x, unpack_reference(packed, layout).to(x.dtype), norm, epilogue)
-    most = MAX_UNPACKED_TOKENS_ON_HOPPER if chip.has_wgmma else MAX_UNPACKED_TOKENS
+    wgmma_tile = None if repeatable else choose_wgmma_tile(chip, len(x), layout)
+    most = MAX_WGMMA_TOKENS if wgmma_tile else MAX_UNPACKED_TOKENS_ON_HOPPER if chip.has_wgmma else MAX_UNPACKED_TOKENS
     # The head, whose result is float32, is too large to expand.
     if len(x) > most and epilogue.out.dtype == x.dtype and not repeatable:
         matrix = x.new_empty(layout.rows, layout.columns)
         expand(chip, packed, layout, matrix)
         return dense_linear(x, matrix, norm, epilogue)
+    if wgmma_tile:
+        return gguf_wgmma(chip, rms_norm(x, norm) if norm else x.contiguous(), packed, layout, epilogue, wgmma_tile)
     tile = choose_tile(chip, TYPICAL_TOKENS if repeatable else len(x), layout)
     if repeatable:
         tile = tile._replace(tokens=min(tile.tokens, max(next_power_of_2(len(x)), 8)))

@@ -55,7 +55,7 @@ class Launch(NamedTuple):
 
 def cases_in_engine(chip: Chip) -> list[Case]:
     cases = delta_cases() + engine_cases(chip) + stream_cases() + weight_only_cases() + list(SAMPLING_CASES)
-    cases += gguf_cases() + mamba_cases() + nvfp4_cache_cases(chip) + striped_cases(chip)
+    cases += gguf_cases(chip) + mamba_cases() + nvfp4_cache_cases(chip) + striped_cases(chip)
     return cases + attention_engine_cases(chip) + layer_gemm_cases(chip) + expert_cases(chip) + encoder_cases()
 
 

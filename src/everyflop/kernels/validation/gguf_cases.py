@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from everyflop.core.gates import GELU, SILU, UNGATED
+from everyflop.core.ggml_types import STRIP_ROWS
+from everyflop.hardware.chip import Chip
 from everyflop.kernels.elementwise.norm import Norm, rms_norm_reference
 from everyflop.kernels.gemm.epilogue import Epilogue
 from everyflop.kernels.gemm.gguf_blocks import random_blocks
 from everyflop.kernels.gemm.gguf_gemm import GgufTile, expand, gguf_gemm
 from everyflop.kernels.gemm.gguf_layout import Layout, pack_rows, unpack_reference
 from everyflop.kernels.gemm.gguf_linear import gguf_embed
+from everyflop.kernels.gemm.gguf_wgmma import gguf_wgmma
 from everyflop.kernels.gemm.linear import write_reference
+from everyflop.kernels.gemm.striped_loop import GemmTile
 from everyflop.kernels.moe.expert_weights import ExpertWeights
 from everyflop.kernels.moe.gating import Gating
 from everyflop.kernels.moe.grouped_gemm import grouped_gemm, grouped_gemm_reference
@@ -38,7 +42,7 @@ def draw_matrix(draw: Draw, layout: Layout) -> Tensor:
 def linear_case(
     layout: Layout,
     tokens: int,
-    tile: GgufTile,
+    tile: GgufTile | GemmTile,
     gate: int = UNGATED,
     norm_dtype: torch.dtype | None = None,
     dtype: torch.dtype = BF16,
@@ -57,7 +61,10 @@ def linear_case(
     def run(x: Tensor, packed: Tensor, norm: Norm | None, epilogue: Epilogue) -> Tensor:
         chip = kernel_chip(x)
         assert chip is not None
-        gguf_gemm(chip, x, packed, layout, norm, epilogue, tile)
+        if isinstance(tile, GemmTile):
+            gguf_wgmma(chip, x, packed, layout, epilogue, tile)
+        else:
+            gguf_gemm(chip, x, packed, layout, norm, epilogue, tile)
         return epilogue.out
 
     def reference(x: Tensor, packed: Tensor, norm: Norm | None, epilogue: Epilogue) -> Tensor:
@@ -69,6 +76,7 @@ def linear_case(
     # The GEMV rounds no weight, so without a norm only float32 sums of codes that are offset by 128 are left.
     exact = tile.tokens == 1 and out_dtype == FP32 and not norm_dtype
     name = f"gguf_linear {_describe(layout, dtype)} {tokens} tokens {'gated' if gate else 'residual'}"
+    name += " wgmma" * isinstance(tile, GemmTile)
     return Case(name + " exact" * exact, inputs, run, reference, ROUNDING[FP16] if exact else 6 * ROUNDING[dtype])
 
 
@@ -130,7 +138,16 @@ def experts_case(layout: Layout, tokens: int, gating: Gating | None, reached: in
     return Case(name, inputs, run, reference, 6 * ROUNDING[BF16])
 
 
-def gguf_cases() -> list[Case]:
+def wgmma_cases() -> list[Case]:
+    k_types, plain_types, gated_rows = map(_in_whole_strips, (K_TYPES, PLAIN_TYPES, GATED_ROWS))
+    return [
+        linear_case(k_types, 37, GemmTile(32, 1, 1, 4, 3, 2)),
+        linear_case(plain_types, 5, GemmTile(8, 2, 1, 1, 4, 2), dtype=FP16, out_dtype=FP32),
+        linear_case(gated_rows, 70, GemmTile(64, 2, 2, 2, 3, 1), GELU),
+    ]
+
+
+def gguf_cases(chip: Chip) -> list[Case]:
     gemv, tall_gemv = GgufTile(1, 1, 1, 4, 3, 3), GgufTile(1, 2, 2, 2, 2, 2)
     return [
         linear_case(K_TYPES, 1, gemv, out_dtype=FP32),
@@ -141,6 +158,7 @@ def gguf_cases() -> list[Case]:
         linear_case(K_TYPES, 37, GgufTile(32, 2, 2, 2, 2, 2, splits=2)),
         linear_case(PLAIN_TYPES, 5, GgufTile(8, 2, 4, 1, 3, 2), out_dtype=FP32),
         linear_case(GATED_ROWS, 70, GgufTile(64, 2, 2, 2, 1, 2, splits=4), GELU),
+        *(wgmma_cases() if chip.has_wgmma else []),
         expand_case(K_TYPES, BF16),
         expand_case(PLAIN_TYPES, FP16),
         lookup_case(Layout((("Q8_0", 70),), 32 * 37)),
@@ -148,6 +166,10 @@ def gguf_cases() -> list[Case]:
         experts_case(Layout((("Q4_K", 136),), 256), 100, Gating(limit=1.5, steepness=1.702), reached=5),
         experts_case(Layout((("Q5_0", 20), ("Q8_0", 20)), 96), 9, Gating(), reached=30),
     ]
+
+
+def _in_whole_strips(layout: Layout) -> Layout:
+    return layout._replace(parts=tuple((kind, rows + -rows % STRIP_ROWS) for kind, rows in layout.parts))
 
 
 def _describe(layout: Layout, dtype: torch.dtype) -> str:

@@ -1,7 +1,7 @@
 // What one lane holds of a unit, 16 rows by 128 columns of a GGUF matrix, and what it means. gguf_layout.py writes it.
 //
-// Lane 4 g + t has group t, 32 columns, of rows g and g + 8, so it needs only two rows' scales for 64 weights. A sum
-// does not care about the order of its terms: the lane gives the tensor cores the same 32 columns of the input.
+// Lane 4 g + t has rows 2 g and 2 g + 1, and in each slice of 16 columns the four that the tensor cores want from it.
+// Of those rows' scales it has only group t's, and works them out once for all four lanes.
 #pragma once
 #include "half_pairs.cuh"
 
@@ -18,8 +18,13 @@ struct Scale {
   float factor, offset;
 };
 
+// What the lane that has `group`'s scales, for the same rows, made of them.
+template <class Value>
+DEVICE Value from_group(Value own, int group) { return __shfl_sync(ALL_LANES, own, group, 4); }
+
 template <int TYPE>
 struct Unit {
+  static constexpr int NUMBER = TYPE;
   static constexpr bool TWO_LEVELS = TYPE >= Q4_K, HAS_OFFSET = TYPE == Q4_K || TYPE == Q5_K;
   static constexpr int BITS = TYPE == Q8_0 ? 8 : TYPE == Q6_K ? 6 : TYPE == Q5_0 || TYPE == Q5_K ? 5 : 4;
   static constexpr int ZERO = TYPE == IQ4_XS ? 128 : 1 << (BITS - 1);
@@ -56,25 +61,29 @@ struct Unit {
     UNROLL for (int i = 0; i < TWO_LEVELS * OUTER_WORDS; ++i) outer[i] = words[BYTES / 4 + lane / 4 * OUTER_WORDS + i];
   }
 
-  // A byte for each of columns 4 quad to 4 quad + 3.
-  DEVICE u32 codes(int row, int quad) const {
-    if constexpr (BITS == 8) return chunks[2 * row + quad / 4].pairs[quad % 4];
-    const u32 word = chunks[row].pairs[quad / 2];
+  DEVICE u32& word(int row, int slice) {
+    return BITS == 8 ? chunks[2 * row + slice / 4].pairs[slice % 4] : chunks[row].pairs[slice / 2];
+  }
+
+  // A byte for each of the slice's columns 2 t, 2 t + 8, 2 t + 1 and 2 t + 9.
+  DEVICE u32 codes(int row, int slice) const {
+    if constexpr (BITS == 8) return chunks[2 * row + slice / 4].pairs[slice % 4];
+    const u32 word = chunks[row].pairs[slice / 2];
     if constexpr (TYPE == IQ4_XS) {
       // The table's 16 values, plus 128, are the bytes of these four words.
-      const u32 places = word >> quad % 2 * 16;
+      const u32 places = word >> slice % 2 * 16;
       const u32 low = __byte_perm(0x3f2d1801, 0x766a5d4f, places), high = __byte_perm(0xa6998d81, 0xf1d9c5b5, places);
       return __byte_perm(low, high, and_or(places >> 1, 0x4444, 0x3210));
     }
-    const u32 nibbles = word >> quad % 2 * 4 & 0x0f0f0f0f;
-    if constexpr (BITS == 5) return and_or(moved_to_bit_4(fifth_bits[row], quad), 0x10101010, nibbles);
+    const u32 nibbles = word >> slice % 2 * 4 & 0x0f0f0f0f;
+    if constexpr (BITS == 5) return and_or(moved_to_bit_4(fifth_bits[row], slice), 0x10101010, nibbles);
     if constexpr (BITS == 6) {
-      return and_or(moved_to_bit_4(chunks[2].pairs[2 * row + quad / 4], quad % 4 * 2), 0x30303030, nibbles);
+      return and_or(moved_to_bit_4(chunks[2].pairs[2 * row + slice / 4], slice % 4 * 2), 0x30303030, nibbles);
     }
     return nibbles;
   }
 
-  // `part` counts the row's SCALES.
+  // Of group t. `part` counts its SCALES.
   DEVICE Scale scale(int row, int part) const {
     if constexpr (!TWO_LEVELS) return {from_float16(inner >> 16 * row), 0};
     if constexpr (HAS_OFFSET) {
@@ -85,17 +94,60 @@ struct Unit {
     return {from_float16(outer[0] >> 16 * row) * static_cast<signed char>(inner >> 8 * byte), 0};
   }
 
-  // Two of the codes, less ZERO, over CENTRED_SHORTFALL. A byte alone is a tiny float that is linear in its 8 bits.
+  // Two neighbouring codes, each alone in a byte: a tiny float that is linear in its 8 bits. A plain nibble stays
+  // where it is in its byte, `place_of` bits up.
+  static constexpr bool IN_PLACE = BITS == 4 && TYPE != IQ4_XS;
+  DEVICE static constexpr int place_of(int slice) { return IN_PLACE * slice % 2 * 4; }
+  DEVICE u32 tiny(int row, int slice, int pair) const {
+    if (IN_PLACE) return chunks[row].pairs[slice / 2] >> 8 * pair & both_halves(15 << place_of(slice));
+    return __byte_perm(codes(row, slice), 0, pair ? 0x4341 : 0x4240);
+  }
+
+  // The same codes, less ZERO, over CENTRED_SHORTFALL.
   static constexpr int CENTRED_SHORTFALL = 1 << (MANTISSA_BITS - 1);
-  DEVICE static u32 centred(u32 codes, int pair) {
+  DEVICE u32 centred(int row, int slice, int pair) const {
     constexpr int ZERO_POWER = TYPE == IQ4_XS ? 7 : BITS - 1;
     constexpr u32 MINUS_ZERO_POINTS = two_to_the(ZERO_POWER + 1 - MANTISSA_BITS) | MINUS_ZEROS;
-    const u32 tiny = __byte_perm(codes, 0, pair ? 0x4342 : 0x4140);
-    return multiply_add_pairs(tiny, two_to_the(EXPONENT_BIAS), MINUS_ZERO_POINTS);
+    return multiply_add_pairs(tiny(row, slice, pair), two_to_the(EXPONENT_BIAS - place_of(slice)), MINUS_ZERO_POINTS);
   }
 
   DEVICE float inner_byte(int byte) const { return __byte_perm(inner, 0, 0x4440 + byte); }
   DEVICE static u32 moved_to_bit_4(u32 word, int bit) { return bit < 4 ? word << (4 - bit) : word >> (bit - 4); }
+};
+
+// Turns a unit into the tensor cores' left operands, slice after slice. Each half of a pair of scales is one row's.
+template <class Own>
+struct Unpacker {
+  // ZERO times a factor is exact, so without an offset one rounding gives the weight straight from a tiny code. Only
+  // BF16 has the range, and then only for weights that are too small by GAIN, which the caller puts on its sums.
+  static constexpr bool ONE_STEP = !Own::HAS_OFFSET && EXPONENT_BIAS == 127;
+  static constexpr float GAIN = ONE_STEP ? 0x1p32f : 1, WIDENING = ONE_STEP ? 0x1p101f : Own::CENTRED_SHORTFALL;
+
+  Own unit;
+  u32 own_factors[Own::SCALES], own_offsets, factors, offsets;
+
+  DEVICE void start(const Own& next) {
+    unit = next;
+    UNROLL for (int part = 0; part < Own::SCALES; ++part) {
+      const Scale first = unit.scale(0, part), second = unit.scale(1, part);
+      own_factors[part] = pack_halves(first.factor * WIDENING, second.factor * WIDENING);
+      own_offsets = pack_halves(first.offset, second.offset);
+    }
+  }
+
+  DEVICE void unpack(u32 (&operands)[4], int slice) {
+    if (slice % 2 < Own::SCALES) {
+      factors = from_group(own_factors[slice % 2 * (Own::SCALES - 1)], slice / 2);
+      offsets = Own::HAS_OFFSET ? from_group(own_offsets, slice / 2) : MINUS_ZEROS;
+      if (ONE_STEP) offsets = multiply_pairs(factors, MINUS_ZEROS | both_halves(Own::ZERO));
+    }
+    if (ONE_STEP && Own::place_of(slice)) factors = multiply_pairs(factors, two_to_the(-Own::place_of(slice)));
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 codes = ONE_STEP ? unit.tiny(i % 2, slice, i / 2) : unit.centred(i % 2, slice, i / 2);
+      operands[i] = i % 2 ? multiply_add_by_half<1>(codes, factors, offsets)
+                          : multiply_add_by_half<0>(codes, factors, offsets);
+    }
+  }
 };
 
 // A matrix is up to four runs of rows, each of one type. The launcher defines PARTS, TYPE_i and ROWS_i.

@@ -31,9 +31,10 @@ struct RowPair {
   Results* results;
   u32 stride;
 
+  template <bool SCALED = true>
   DEVICE void load(const Output& out, int pair) {
     UNROLL for (int i = 0; i < 2; ++i) {
-      scales[i] = load_early(out.row_scales + 2 * pair + i);
+      scales[i] = SCALED ? load_early(out.row_scales + 2 * pair + i) : 1;
       biases[i] = out.bias ? from_half(out.bias[2 * pair + i]) : 0;
     }
     results = static_cast<Results*>(out.values) + pair, stride = out.rows / 2;
