@@ -115,7 +115,10 @@ def launch_gemm(
     registers = {2: 232, 3: 160, 4: 112}[tile.warpgroups] if tile.blocks_per_sm == 1 else 0
     threads = 128 * tile.warpgroups + (128 if registers else 32)
     kernel = CudaKernel.of(
-        *(f"gemm/{name}.cu", name, chip, threads),
+        f"gemm/{name}.cu",
+        name,
+        chip,
+        threads,
         cdiv(tile.stages * tile.stage_bytes(strips.unit_bytes, size), 1024) * 1024,
         TOKENS=tile.tokens,
         WARPGROUPS=tile.warpgroups,
