@@ -6,7 +6,7 @@ A workload is GROUPSxREQUESTSxPREFIX, 1x64x16384 by default. Each request adds 3
 prefix. The rate is over 256 steps: the difference between a short and a long answer, once the prefixes are cached.
 
 The check scores one answer again as a prompt. Its mean error in logprob may be 1.5 times that of the same request when
-it decodes alone. To show that the check could fail, the error with half of the prefix changed must exceed that bar.
+it decodes alone. To show that the check can fail, the error with the prefix's later half changed must exceed that bar.
 """
 
 import argparse
@@ -50,7 +50,7 @@ def decoded(llm, prompts):
 def check(llm, prompts, prefix, draw):
     together, prompt = decoded(llm, prompts)[-1], prompts[-1]
     (alone,) = decoded(llm, [prompt])
-    changed = draw(prefix // 2) + prompt[prefix // 2 :]
+    changed = prompt[: prefix // 2] + draw(prefix - prefix // 2) + prompt[prefix:]
     trials = {"error": (prompt, *together), "error_alone": (prompt, *alone), "error_if_changed": (changed, *together)}
     return {
         name: float(np.abs(np.subtract(logprobs, rescored(llm, scored, answer))).mean())

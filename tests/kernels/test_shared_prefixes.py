@@ -2,7 +2,8 @@
 
 import pytest
 
-from everyflop.kernels.validation.attention_cases import shared_case
+from everyflop.hardware.chip import chip_of
+from everyflop.kernels.validation import attention_cases
 from everyflop.runner import shared_prefixes as inputs
 from everyflop.scheduler import shared_prefixes as tree
 from tests.engine.common import exactly, open_llm, random_ids, run
@@ -14,7 +15,17 @@ from tests.tiny import save_tiny_model
 @pytest.mark.kernel
 @pytest.mark.slow
 def test_groups_among_unrelated_sequences_match_the_reference():
-    case = shared_case((6, 2), 24, fp8=True, sinks=True, dtype=HALF)
+    case = attention_cases.shared_case((6, 2), 24, fp8=True, sinks=True, dtype=HALF)
+    assert case.error(DEVICE) <= case.tolerance
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("page_size", "fp8"), [(16, False), (32, False), (32, True), (128, False)])
+def test_real_heads_match_the_reference_on_any_size_of_page(page_size, fp8, monkeypatch):
+    monkeypatch.setattr(attention_cases, "PAGE_SIZE", page_size)
+    case = attention_cases.shared_case((32, 8), 128, fp8=fp8)
+    if not case.applies(chip_of(DEVICE)):
+        pytest.skip("not for this chip")
     assert case.error(DEVICE) <= case.tolerance
 
 
@@ -24,6 +35,7 @@ def test_nested_groups_with_drafts_and_samples_match_transformers(tmp_path, monk
     for module in (inputs, tree):
         monkeypatch.setattr(module, "MIN_SAVED_KEYS", 1)
     monkeypatch.setattr(tree, "MIN_SHARED_KEYS", 128)
+    monkeypatch.setattr(tree, "MEMBER_COST_KEYS", 0)
     plans, send = [], inputs.SharedPrefixInputs.send
     monkeypatch.setattr(
         inputs.SharedPrefixInputs, "send", lambda self, plan, *rest: plans.append(plan) or send(self, plan, *rest)

@@ -26,6 +26,7 @@ def short_prompt_tail(monkeypatch):
 def short_shared_prefixes(monkeypatch):
     for name in ("SHARED_GRAIN", "MIN_SHARED_KEYS", "MIN_SAVED_KEYS"):
         monkeypatch.setattr(shared_prefixes, name, 8)
+    monkeypatch.setattr(shared_prefixes, "MEMBER_COST_KEYS", 0)
 
 
 def text(length, seed=0):

@@ -32,8 +32,8 @@ MAX_SHORT_QUERY = 16
 SHARED_GRAIN = 128
 # The deepest that they nest, and the most tokens in a step that use them, a token counting once for each.
 MAX_SHARED_LEVELS, MAX_SHARED_MEMBERS = 8, 4096
-# A shorter run, or a step that spares fewer reads of a key, costs more in parts and launches than it saves.
-MIN_SHARED_KEYS, MIN_SAVED_KEYS = 256, 49_152
+# A step must spare this many reads of a key to repay two more launches a layer.
+MIN_SAVED_KEYS = 16_384
 
 
 def bucket_sizes(max_tokens: int) -> list[int]:

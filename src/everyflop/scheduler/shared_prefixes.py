@@ -12,13 +12,15 @@ from everyflop.core.step import (
     MAX_SHARED_MEMBERS,
     MAX_SHORT_QUERY,
     MIN_SAVED_KEYS,
-    MIN_SHARED_KEYS,
     SHARED_GRAIN,
     Ints,
     SharedPrefixes,
     StepPlan,
 )
 
+MIN_SHARED_KEYS = 256
+# What a sequence pays for its result over a node, in reads of a key.
+MEMBER_COST_KEYS = 256
 NO_NODE = -1
 
 
@@ -60,7 +62,7 @@ class PrefixTree:
         sizes = np.bincount(nodes)
         present = sizes.nonzero()[0]
         sizes, begins, ends = sizes[present], self._begins[present], self._ends[present]
-        if (sizes - 1) @ (ends - begins) < MIN_SAVED_KEYS:
+        if _saved_keys(sizes, ends - begins) < MIN_SAVED_KEYS:
             # If sequences have left, the next search ends this work until the next hit.
             self._is_stale = True
             return None
@@ -89,7 +91,7 @@ class PrefixTree:
 
             self._nodes[self._levels, members] = runs.shape[1] + groups
             runs = np.concatenate([runs, [starts[firsts] * SHARED_GRAIN, ends * SHARED_GRAIN]], 1)
-            saved_keys += int((sizes[sizes > 1] - 1) @ (ends - starts[firsts])) * SHARED_GRAIN
+            saved_keys += _saved_keys(sizes[sizes > 1], (ends - starts[firsts]) * SHARED_GRAIN)
             starts, self._levels = ends[groups], self._levels + 1
         self._begins, self._ends = runs
         self.may_share, self._is_stale = saved_keys >= MIN_SAVED_KEYS, False
@@ -108,3 +110,7 @@ class PrefixTree:
 
     def _last_pages(self, request_indices: Ints, grains: Ints) -> Ints:
         return self._table.pages[0, request_indices, (grains * SHARED_GRAIN - 1) // self._page_size]
+
+
+def _saved_keys(sizes: Ints, lengths: Ints) -> int:
+    return int((sizes - 1) @ lengths - MEMBER_COST_KEYS * sizes.sum())

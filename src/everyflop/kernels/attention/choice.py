@@ -14,7 +14,6 @@ from everyflop.kernels.attention.tiles import BLOCKS_PER_SM, TilePlanner
 
 # Past this a tile's sums fill the registers, and its operands the shared memory.
 MAX_NARROW_HEAD = 256
-SHARED = (128, 128, 8, 5, 1)
 
 
 class AttentionTile(NamedTuple):
@@ -22,6 +21,10 @@ class AttentionTile(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+
+# Over a shared prefix, on Hopper. It takes a whole SM.
+LARGE_SHARED_TILE = AttentionTile(128, 128, 8, 5)
 
 
 def padded(width: int) -> int:
@@ -43,8 +46,11 @@ def tile_planner(
     if is_wide:
         return replace(planner, spare_factor=64 // rows, least_share=128)
     if not window:
-        shared_rows = max(rows, SHARED[0] if chip.has_wgmma and head_dim <= 128 and dtype.itemsize == 2 else long_rows)
-        planner = replace(planner, shared_rows=shared_rows, shared_tiles=max(1, SHARED[4] * chip.sm_count // kv_heads))
+        is_large = _has_large_shared_tile(chip, dtype, head_dim, rows)
+        shared_rows, blocks = (
+            (LARGE_SHARED_TILE.rows, chip.sm_count) if is_large else (planner.long_rows, 2 * chip.sm_count)
+        )
+        planner = replace(planner, shared_rows=shared_rows, shared_tiles=max(1, blocks // kv_heads))
     # With narrow heads a block's time is all latency, so each split takes one bite of keys.
     return replace(planner, least_share=128) if head_dim <= 64 else planner
 
@@ -73,9 +79,13 @@ def choose_tiles(
 
 
 def choose_shared_tile(chip: Chip, planner: TilePlanner, queries: Tensor, cache: KVCache) -> AttentionTile:
-    if planner.shared_rows == SHARED[0] and chip.has_wgmma and queries.shape[2] <= 128 and queries.element_size() == 2:
-        return AttentionTile(*SHARED[:4])
+    if _has_large_shared_tile(chip, queries.dtype, queries.shape[2], planner.short_rows):
+        return LARGE_SHARED_TILE
     return choose_tiles(chip, planner, queries, cache, False)[1]
+
+
+def _has_large_shared_tile(chip: Chip, dtype: torch.dtype, head_dim: int, short_rows: int) -> bool:
+    return chip.has_wgmma and dtype.itemsize == 2 and head_dim <= 128 and short_rows <= LARGE_SHARED_TILE.rows
 
 
 def _wide_tiles(

@@ -430,8 +430,6 @@ KERNEL(THREADS, BLOCKS_PER_SM) decode_attention(const __grid_constant__ Problem 
   Stage(&ring)[STAGES] = shared.warps[warp_index()].ring;
   int pages[STAGES];
   UNROLL for (int i = 0; i < STAGES; ++i) pages[i] = warp.page_of(warp.first + i * STRIDE);
-  const int early_key = warp.first + (lane + (APPENDED ? STAGES : 0)) * STRIDE;
-  const int early_page = lane < EARLY ? warp.page_of(early_key) : 0;
   const bool has_sink = problem.sinks != nullptr && threadIdx.x < GROUP;
   const float sink = has_sink ? problem.sinks[kv_head * GROUP + threadIdx.x] : 0.0f;
   const auto fill_ring = [&] {
@@ -441,8 +439,12 @@ KERNEL(THREADS, BLOCKS_PER_SM) decode_attention(const __grid_constant__ Problem 
   const int kv_slot = lane < APPENDED ? problem.kv_slots[lane] : -1;
   const Rotary rotary(problem, tile);
   fill_ring();
+#else
+  // Any of these keys may be new, so they come no nearer than L2 until the kernel before has ended.
+  if (EARLY && lane == 0) {
+    UNROLL for (int i = 0; i < STAGES; ++i) warp.prefetch(pages[i], warp.first + i * STRIDE);
+  }
 #endif
-  if (lane < EARLY) warp.prefetch(early_page, early_key);
 #if CLUSTER > 1
   if (threadIdx.x == 0) shared.inbox_full.init(1);
   cluster_sync();

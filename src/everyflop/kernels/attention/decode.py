@@ -70,10 +70,15 @@ def choose_tile(chip: Chip, clusters: int, step_keys: int, window: int | None) -
     """Also the blocks an SM that splitting aims at, and the fewest keys that are worth a split."""
     cluster = min(MAX_CLUSTER, 1 << max(1, chip.sm_count // clusters).bit_length() - 1)
     if cluster == MAX_CLUSTER:
-        return DecodeTile(cluster, 4, step_keys, 1, 0), 2, 4 * cluster * step_keys
+        # Small blocks, which leave room beside them for the GEMMs before and after.
+        return DecodeTile(cluster, 4, step_keys, 1, 1), 2, 4 * cluster * step_keys
     if clusters <= chip.sm_count:
         return DecodeTile(cluster, 4, step_keys, 2, 0), 1, max(MIN_SPLIT_CONTEXT, 8 * cluster * step_keys)
-    is_brief = window is not None and window <= MIN_SPLIT_CONTEXT and clusters > 8 * chip.sm_count
+    if clusters <= 6 * chip.sm_count:
+        # An SM holds only two of these. Smaller blocks would crowd onto the SMs that fall free first.
+        return DecodeTile(1, 4, step_keys, 3, 0), 2, MIN_SPLIT_CONTEXT
+    # Many small blocks hide each other's starts and ends.
+    is_brief = window is not None and window <= MIN_SPLIT_CONTEXT
     return DecodeTile(1, 1 if is_brief else 2, step_keys, 2, 0), 2, MIN_SPLIT_CONTEXT
 
 
