@@ -13,5 +13,6 @@ class StepMeter:
 
     def count(self, plan: StepPlan) -> None:
         self.steps += 1
-        work = self._cost.step(plan.first_positions, plan.counts, len(plan.row_tokens))
+        shared_keys = int((shared.sizes - 1) @ (shared.ends - shared.begins)) if (shared := plan.shared) else 0
+        work = self._cost.step(plan.first_positions, plan.counts, len(plan.row_tokens), shared_keys)
         self.roofline_seconds += work.seconds(self._ceilings)

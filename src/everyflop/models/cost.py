@@ -52,10 +52,17 @@ class ModelCost:
         unchosen = (1 - self.parameters.routed_active / self.parameters.routed) ** tokens
         return self.weight_bytes + self.routed_bytes * (1 - unchosen)
 
-    def step(self, first_positions: NDArray[np.integer], counts: NDArray[np.integer], logit_rows: int) -> Work:
-        """Each sequence computes `counts` tokens from its first position, and reads its context once."""
+    def step(
+        self, first_positions: NDArray[np.integer], counts: NDArray[np.integer], logit_rows: int, shared_keys: int = 0
+    ) -> Work:
+        """Each sequence computes `counts` tokens from its first position, and reads its context once.
+
+        Layers with no window are spared `shared_keys` of those reads.
+        """
         tokens = int(counts.sum()) if np.count_nonzero(counts != 1) else len(counts)
         moved, flops = self.streamed_bytes(tokens), 0.0
+        if shared_keys and self.spec.max_context in self._by_window:
+            moved -= shared_keys * self._by_window[self.spec.max_context][0]
         for window, (key_bytes, key_flops) in self._by_window.items():
             if tokens == len(counts):
                 seen = first_positions if window == self.spec.max_context else np.minimum(first_positions, window - 1)

@@ -270,7 +270,7 @@ struct Warp {
         load_matrices(keys, &stage.keys[place(8 * n + lane % 8, 4 * i + lane / 8)]);
         UNROLL for (int j = 0; j < 4; j += CACHE_BYTES) {
           if constexpr (CACHE_BYTES == 1) {
-            mma_16x8x16(tiles[n], queries[4 * i + j], widen_fp8(keys[j]), widen_fp8(keys[j] >> 16));
+            mma_16x8x16(tiles[n], queries[4 * i + j], widen_fp8(keys[j]), widen_upper_fp8(keys[j]));
           } else {
             mma_16x8x16(tiles[n], queries[2 * i + j / 2], keys[j], keys[j + 1]);
           }
@@ -304,7 +304,7 @@ struct Warp {
           // A word has two dimensions of two keys. The even dimension goes to the upper row, the odd to the lower.
           UNROLL for (int j = 0; j < 2; ++j) {
             const u32 early = __byte_perm(values[j], 0, 0x3120), late = __byte_perm(values[2 + j], 0, 0x3120);
-            add(2 * i + j, {widen_fp8(early), widen_fp8(early >> 16), widen_fp8(late), widen_fp8(late >> 16)});
+            add(2 * i + j, {widen_fp8(early), widen_upper_fp8(early), widen_fp8(late), widen_upper_fp8(late)});
           }
         } else {
           add(i, values);

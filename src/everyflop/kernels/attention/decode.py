@@ -25,7 +25,6 @@ MAX_APPENDED_TOKENS = 16
 MAX_CLUSTER = 8
 TILE_ROWS = 16
 CHUNK_BYTES = 16
-TRIAL: dict[str, int] = {}
 
 
 class Append(NamedTuple):
@@ -61,8 +60,9 @@ def with_decode_kernel(chip: Chip, planner: TilePlanner, dtype: torch.dtype, key
         spare_tiles = min(
             max(1, int(blocks_per_sm * chip.sm_count) // (kv_heads * tile.cluster)), planner.split_tiles // 2
         )
-        splitting = {"spare_tiles": spare_tiles, "spare_factor": planner.split_tiles // (2 * spare_tiles)}
-        by_size.append((tokens, replace(planner, decode=tile, least_share=least_share, spare_per_tile=1, **splitting)))
+        # The buffers for splits are sized for `planner`, so no step may have more split tiles than it allows.
+        sized = replace(planner, spare_tiles=spare_tiles, spare_factor=planner.split_tiles // (2 * spare_tiles))
+        by_size.append((tokens, replace(sized, decode=tile, least_share=least_share, spare_per_tile=1)))
     return replace(planner, by_size=tuple(by_size))
 
 
@@ -137,7 +137,7 @@ def _kernel(
 
     defines = {name.upper(): value for name, value in (shape._asdict() | tile._asdict()).items()}
     defines |= {"ROWS": rows, "APPENDED": appended, "NORMS": int(norms), "BF16_MODEL": int(dtype == torch.bfloat16)}
-    defines |= {"BLOCKS_PER_SM": max(1, 12 // tile.warps)} | TRIAL
+    defines |= {"BLOCKS_PER_SM": max(1, 12 // tile.warps)}
     if shape.cache_bytes == 1 or dtype == torch.float16:
         defines["FLOAT16"] = 1
     kernel = CudaKernel.of("attention/decode.cu", "decode_attention", chip, 32 * tile.warps, shared_bytes, **defines)

@@ -121,11 +121,12 @@ def _merge_parts_kernel(
     peak = tl.load(log_totals + token * HEADS + heads + 0 * dims, mask=inside, other=0.0)
     total = tl.full(peak.shape, 1.0, tl.float32)
     for start in tl.range(first, end, BLOCK_PARTS, num_stages=1):
-        loaded = ()  # All the loads come first, to overlap their latency.
+        # All the loads come first, to overlap their latency.
+        loaded = ()
         for offset in tl.static_range(BLOCK_PARTS):
             rows, present = (start + offset) * HEADS + heads, inside & (start + offset < end)
             log_total = tl.load(part_log_totals + rows + 0 * dims, mask=present, other=_NOTHING)
-            loaded += (log_total, tl.load(parts + rows * HEAD_DIM + dims, mask=present, other=0.0))
+            loaded += (log_total, tl.load(parts + rows * HEAD_DIM + dims, mask=present, other=0.0))  # type: ignore[assignment]
         for offset in tl.static_range(BLOCK_PARTS):
             new_peak = tl.maximum(peak, loaded[2 * offset])
             decay, weight = tl.exp2(peak - new_peak), tl.exp2(loaded[2 * offset] - new_peak)

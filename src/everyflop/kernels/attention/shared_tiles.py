@@ -31,9 +31,9 @@ Words = TypeVar("Words", Ints, Tensor)
 
 
 class SharedTiles(NamedTuple, Generic[Words]):
-    """Token t has the parts from `part_starts[t]` up to the next token's. The first word of `count` counts `tiles`."""
+    """Token t has the parts from `part_starts[t]` up to the next token's. `tile_count` is one word."""
 
-    count: Words
+    tile_count: Words
     tiles: Words
     members: Words
     part_starts: Words
@@ -81,7 +81,7 @@ def plan_shared(planner: TilePlanner, sequences: Sequences, prefixes: SharedPref
         *(prefixes.begins[owner] + grains[owner] * at // splits[owner] * SHARED_GRAIN for at in (split, split + 1)),
         split,
     )
-    out.count[0], out.tiles[: len(owner), : len(fields)] = len(owner), np.stack(fields, 1)
+    out.tile_count[0], out.tiles[: len(owner), : len(fields)] = len(owner), np.stack(fields, 1)
     _plan_suffixes(planner, sequences, prefixes.skips, out.suffix_tiles)
 
 
