@@ -94,7 +94,7 @@ def measure(folder, token_ids):
 def compare_paths(llm, exact, bar, token_ids):
     assert llm.engine.info.cuda_graphs
     rows = []
-    for path, batch in [("prefill", 1), ("prefill", 8), ("decode", 1), ("decode", 8), ("decode", 100)]:
+    for path, batch in [("prefill", 1), ("prefill", 8), ("decode", 1), ("decode", 8), ("decode", 25), ("decode", 100)]:
         texts = torch.tensor(token_ids[:TOKENS]).view(batch, -1).tolist()
         check_whole_graph(llm, texts)
         truth = oracle_logprobs(exact, texts)

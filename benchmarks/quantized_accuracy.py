@@ -37,8 +37,8 @@ def layer_linears(model):
 def rounded_input(scheme):
     def hook(_, inputs):
         x = inputs[0].float()
-        scale = x.abs().amax(-1, keepdim=True) / (448 if scheme == "fp8" else 127)
-        return (((x / scale).to(FP8).float() if scheme == "fp8" else (x / scale).round()) * scale).to(inputs[0].dtype)
+        scale = x.abs().amax(-1, keepdim=True) / (127 if scheme == "int8" else 448)
+        return (((x / scale).round() if scheme == "int8" else (x / scale).to(FP8).float()) * scale).to(inputs[0].dtype)
 
     return hook
 
@@ -58,7 +58,7 @@ def oracles(source, folder, scheme):
     bar = copy.deepcopy(exact)
     for weight in bar.parameters():
         weight.data = weight.data.bfloat16()
-    for _, linear in layer_linears(bar) if scheme in ("fp8", "int8") else ():
+    for _, linear in layer_linears(bar) if scheme in ("fp8", "int8", "w4a8") else ():
         linear.register_forward_pre_hook(rounded_input(scheme))
     if scheme == "fp8":
         transformers.AttentionInterface.register("over_fp8", attend_over_fp8)

@@ -64,18 +64,21 @@ DEVICE float normalise(u32 (&inputs)[SETS][2], const NormWeights (&weights)[SETS
 }
 
 // A lane holds places 2t and 2t + 1 of each set of sums.
-DEVICE void store_sums(float (&parts)[TOKENS][16], const float (&sums)[SLICES_A_SET][4]) {
+DEVICE void pick_sums(float (&own)[4], const float (&sums)[SLICES_A_SET][4]) {
   const int t = lane_index() % 4;
-  float own[4] = {};
   UNROLL for (int place = 0; place < 8; ++place) {
     UNROLL for (int row = 0; row < 2; ++row) {
       if (place / 2 == t) own[2 * row + place % 2] = sums[place / TOKENS][2 * row + place % 2];
     }
   }
+}
+
+DEVICE void store_sums(Shared& shared, int strip, int warp, const float (&own)[4]) {
+  const int t = lane_index() % 4, row = lane_index() / 4 * 2;
   UNROLL for (int i = 0; i < 4; i += TOKENS == 1 ? 2 : 1) {
     float sum = TOKENS == 1 ? own[i] + own[i + 1] : own[i];
     UNROLL for (int step = TOKENS == 4 ? 2 : 1; step < 4; step *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
-    if (2 * t < TOKENS) parts[(2 * t + i % 2) % TOKENS][lane_index() / 4 * 2 + i / 2] = sum;
+    if (strip >= 0 && 2 * t < TOKENS) shared.parts[strip][warp][(2 * t + i % 2) % TOKENS][row + i / 2] = sum;
   }
 }
 
@@ -122,10 +125,13 @@ striped_gemv(const u32* x, const Unit* matrix, const void* norm_weights, float e
   }
 
   int slot = 0, parity = 0;
+  float own[4] = {};
   _Pragma("unroll 1") for (int strip = 0; strip < strips; ++strip) {
     float sums[SLICES_A_SET][4] = {};
     UNROLL for (int first = 0; first < OWN_UNITS; first += PIECE) {
       shared.full[warp][slot].wait(parity);
+      // The strip before is stored only now, so that its shuffles' latency hides behind this one's work.
+      if (first == 0) store_sums(shared, strip - 1, warp, own);
       UNROLL for (int unit = first; unit < min(first + PIECE, OWN_UNITS); ++unit) {
         Share share;
         share.load(shared.slots[warp][slot][unit - first]);
@@ -140,8 +146,9 @@ striped_gemv(const u32* x, const Unit* matrix, const void* norm_weights, float e
       feed.fill(shared.slots[warp][slot], shared.full[warp][slot]);
       if (++slot == SLOTS) slot = 0, parity ^= 1;
     }
-    store_sums(shared.parts[strip][warp], sums);
+    pick_sums(own, sums);
   }
+  store_sums(shared, strips - 1, warp, own);
   __syncthreads();
 
   if (threadIdx.x >= 8 * strips) return;
