@@ -149,3 +149,23 @@ def test_the_same_memory_holds_16_tokens_for_9_of_fp8(tiny):
 def test_a_model_that_cannot_have_it_is_refused_with_the_cause(tmp_path, family, settings, cause):
     with pytest.raises(EveryflopError, match=f"NVFP4 KV cache.*{cause}.*fp8"):
         open_nvfp4(save_tiny_model(tmp_path, family, **settings))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, {"speculative_config": NGRAM}, {"deterministic": True}], ids=str)
+def test_decoding_in_graphs_errs_no_more_than_the_cpu_path_does(tmp_path, always_drafting, settings):
+    folder = save_tiny_model(tmp_path, "qwen3", head_dim=128, max_position_embeddings=2048)
+    prompts, oracle = [random_ids(1500) + random_ids(3, seed) * 4 for seed in range(8)], load_oracle(folder)
+    errors = []
+    for llm in (
+        open_nvfp4(folder, dtype="bfloat16", block_size=32, max_num_seqs=8, **settings),
+        open_nvfp4(folder, device="cpu"),
+    ):
+        misses = []
+        for prompt, result in zip(prompts, run(llm, prompts, exactly(40, logprobs=0)), strict=True):
+            answer = result.outputs[0]
+            exact = all_logprobs(oracle, prompt + list(answer.token_ids))[len(prompt) - 1 :]
+            pairs = zip(answer.token_ids, answer.logprobs, exact, strict=False)
+            misses += [abs(table[token].logprob - float(row[token])) for token, table, row in pairs]
+        errors.append(sum(misses) / len(misses))
+    assert errors[0] < 1.4 * errors[1]

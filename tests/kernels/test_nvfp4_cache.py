@@ -10,10 +10,17 @@ import torch
 from everyflop.kernels.attention.choice import tile_planner
 from everyflop.kernels.attention.kv_cache import KVCache
 from everyflop.kernels.attention.nvfp4_append import nvfp4_append_reference, rotate_reference
-from everyflop.kernels.attention.nvfp4_pages import SHORTFALL, UNIT_SCALE, pack_reference, unpack_reference
+from everyflop.kernels.attention.nvfp4_pages import (
+    SHORTFALL,
+    UNIT_SCALE,
+    codes_and_scales,
+    pack_reference,
+    unpack_reference,
+)
 from everyflop.kernels.attention.paged import paged_attention, paged_attention_reference, plan_attention
 from everyflop.kernels.attention.tiles import TILE_FIELDS, Sequences
 from everyflop.kernels.runtime.launch import kernel_chip
+from everyflop.kernels.validation.attention_cases import SHARING, with_sharing
 from everyflop.kernels.validation.case import Draw, error
 from everyflop.kernels.validation.nvfp4_cache_cases import append_case, attention_case, random_cache
 from tests.kernels.devices import DEVICE, HALF, ints
@@ -74,6 +81,7 @@ def test_attention_over_stored_tokens_is_close_to_that_over_the_originals():
     by_name(
         [append_case(5, (4, 2), 128, HALF), append_case(9, (3, 3), 96, torch.float32)],
         [attention_case((4, 2), 64, FEW, 64, HALF), attention_case((2, 1), 80, FEW, 16, HALF, True, window=20)],
+        [with_sharing(attention_case((2, 1), 64, SHARING, dtype=HALF, sinks=True), 64)],
     ),
 )
 def test_triton_kernels_match_their_references(case):
@@ -95,6 +103,26 @@ def test_cuda_kernel_matches_its_reference(case):
         # The emulator runs no Triton kernel, and these steps have no long tiles.
         result = case.run(queries, cache, replace(plan, long_tiles=plan.long_tiles[:0]), sinks)
     assert error(result, case.reference(queries, cache, plan, sinks)) <= case.tolerance
+
+
+@CUDA
+def test_a_tile_after_a_shared_prefix_begins_at_its_first_key_and_reports_its_total():
+    draw = Draw(DEVICE)
+    cache, queries, table = random_cache(draw, 30, 2, 32, 128), draw.normal(2, 8, 128), ints([range(30)])
+    plan = plan_attention(Sequences(*np.array([[0], [2], [900]], np.int32)), table, queries, cache)
+    tiles, log_totals = ints([[0, 0, 2, 900, split, 2, 256, 0] for split in (0, 1)]), torch.zeros(2, 8, device=DEVICE)
+    with cuda_kernels():
+        plan = replace(plan, short_tiles=tiles, long_tiles=tiles[:0])
+        result = paged_attention(queries, cache, plan, 0.1, log_totals=log_totals)
+    keys, values = (
+        unpack_reference(*codes_and_scales(pages)).transpose(1, 2).flatten(0, 1)[256:902].repeat_interleave(4, 1)
+        * scale
+        for pages, scale in zip(cache[:2], cache[2:4], strict=True)
+    )
+    scores = 0.1 * torch.einsum("qhd,khd->qhk", queries.float(), keys)
+    scores[0, :, -1] = -torch.inf
+    assert error(result, torch.einsum("qhk,khd->qhd", scores.softmax(-1), values)) < 1e-2
+    assert torch.allclose(log_totals, scores.logsumexp(-1) / np.log(2), atol=1e-3)
 
 
 @CUDA

@@ -113,12 +113,13 @@ class PagedModel:
         group, keys = self.layout.groups[index], self.layout.places[index][0]
         if (chip := kernel_chip(like)) is None:
             return LayerView(group)
-        planner = tile_planner(chip, mixer.heads, keys.heads, like.dtype, keys.size, mixer.window)
+        is_nvfp4 = self.storage.dtype == NVFP4
+        planner = tile_planner(chip, mixer.heads, keys.heads, like.dtype, keys.size, mixer.window, is_nvfp4)
         if self.storage.element_size() == 1:
             # Widening FP8 makes each block slower, so a part-empty last wave cannot keep memory busy.
             planner = replace(planner, spare_per_tile=2)
         planner = replace(planner, repeatable=repeatable)
-        if repeatable or not isinstance(mixer, AttentionSpec) or self.storage.dtype == NVFP4:
+        if repeatable or not isinstance(mixer, AttentionSpec):
             planner = replace(planner, shared_tiles=0)
         elif not (mixer.score_cap or mixer.chunked):
             planner = with_decode_kernel(chip, planner, like.dtype, self._paged(keys))

@@ -25,6 +25,7 @@ class AttentionTile(NamedTuple):
 
 # Over a shared prefix, on Hopper. It takes a whole SM.
 LARGE_SHARED_TILE = AttentionTile(128, 128, 8, 5)
+NVFP4_LONG_TILE = AttentionTile(128, 128, 8, 3)
 
 
 def padded(width: int) -> int:
@@ -33,10 +34,19 @@ def padded(width: int) -> int:
 
 @cache
 def tile_planner(
-    chip: Chip, heads: int, kv_heads: int, dtype: torch.dtype, head_dim: int = 128, window: int | None = None
+    chip: Chip,
+    heads: int,
+    kv_heads: int,
+    dtype: torch.dtype,
+    head_dim: int = 128,
+    window: int | None = None,
+    nvfp4: bool = False,
 ) -> TilePlanner:
     """Wide heads that share keys may be too many for one tile. Then the planner's group is an equal part of them."""
     group, long_rows = heads // kv_heads, 32 if dtype.itemsize == 4 else 64
+    if nvfp4 and chip.has_wgmma and head_dim == 128 and dtype.itemsize == 2:
+        # Twice the rows share the unpacking of each key.
+        long_rows = NVFP4_LONG_TILE.rows
     if is_wide := head_dim > MAX_NARROW_HEAD:
         group = max(size for size in range(1, long_rows // 2 + 1) if group % size == 0)
         long_rows //= 1 if chip.has_wgmma and dtype.itemsize == 2 else 2
@@ -68,6 +78,8 @@ def choose_tiles(
     if queries.element_size() == 4:
         return AttentionTile(short_rows, keys, 4, 2), AttentionTile(long_rows, min(keys, 32), 4, 1)
     long = AttentionTile(long_rows, 32 if head_dim <= 64 else keys, 4, 3)
+    if cache.is_nvfp4 and chip.has_wgmma and long_rows == NVFP4_LONG_TILE.rows and head_dim == 128:
+        long = NVFP4_LONG_TILE
     if blocks_per_sm < 0.5:
         # Few blocks: latency is all that counts, so take the context in as few bites as possible.
         return AttentionTile(short_rows, 2 * keys, 4, 3), long

@@ -61,14 +61,15 @@ DEVICE void fetch(Unit& unit, const u8* keys, const u8* values, i64 share, int f
   const int lane = lane_index(), token = u32(first_key) % PAGE_SIZE;
   const i64 codes = share + token * CODE_BYTES + 16 * lane;
   UNROLL for (int byte = 0; byte < UNIT * CODE_BYTES; byte += 512) {
-    copy_async(unit.codes[0] + byte + 16 * lane, keys + codes + byte, true);
-    copy_async(unit.codes[1] + value_place(byte + 16 * lane), values + codes + byte, true);
+    copy_async_once(unit.codes[0] + byte + 16 * lane, keys + codes + byte, true);
+    copy_async_once(unit.codes[1] + value_place(byte + 16 * lane), values + codes + byte, true);
   }
   constexpr int CHUNKS = UNIT * SCALE_BYTES / 16;
   UNROLL for (int first = 0; first < 2 * CHUNKS; first += 32) {
     const int chunk = first + lane;
     const i64 scales = share + PAGE_SIZE * CODE_BYTES + token * SCALE_BYTES + chunk % CHUNKS * 16;
-    if (chunk < 2 * CHUNKS) copy_async(unit.scales[0] + 16 * chunk, (chunk < CHUNKS ? keys : values) + scales, true);
+    const u8* source = (chunk < CHUNKS ? keys : values) + scales;
+    if (chunk < 2 * CHUNKS) copy_async_once(unit.scales[0] + 16 * chunk, source, true);
   }
 }
 
@@ -266,7 +267,7 @@ nvfp4_decode(const u16* queries, const u8* keys, const u8* values, u16* out, con
 
   const int last_position = tile.first_position + tile.count - 1;
   int begin = (out_log_totals ? tile.first_key : oldest_key(tile.first_position)) / UNIT;
-  int end = last_position / UNIT + 1;
+  int end = ceil_div(last_position + 1, UNIT);
   const int share = ceil_div(end - begin, tile.splits);
   begin += tile.split * share, end = min(end, begin + share);
   // A unit always goes to the same warp, so that sums run in one order wherever the tile begins.

@@ -41,7 +41,6 @@ def nvfp4_decode(
     group: int,
     queries: Tensor,
     cache: KVCache,
-    out: Tensor,
     page_table: Tensor,
     tiles: Tensor,
     split_buffers: tuple[Tensor, ...],
@@ -50,7 +49,8 @@ def nvfp4_decode(
     sinks: Tensor | None,
     cap: float | None,
     chunked: bool,
-    log_totals: Tensor | None = None,
+    out: Tensor,
+    log_totals: Tensor | None,
 ) -> None:
     """A block takes `group` query heads. The rest is as for `paged_attention`."""
     (_, heads, head_dim), (_, kv_heads, page_size, _) = queries.shape, cache.keys.shape

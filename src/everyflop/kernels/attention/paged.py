@@ -75,7 +75,7 @@ def plan_attention(
 
 def planner_for(chip: Chip, queries: Tensor, cache: KVCache, window: int | None = None) -> TilePlanner:
     tokens, heads, head_dim = queries.shape
-    planner = tile_planner(chip, heads, cache.keys.shape[1], queries.dtype, head_dim, window)
+    planner = tile_planner(chip, heads, cache.keys.shape[1], queries.dtype, head_dim, window, cache.is_nvfp4)
     return with_decode_kernel(chip, planner, queries.dtype, cache.keys).for_tokens(tokens)
 
 
@@ -374,7 +374,7 @@ def paged_attention(
     if chip is None:
         return paged_attention_reference(queries, cache, plan, scale, window, sinks=sinks, cap=cap, chunked=chunked)
     (tokens, heads, key_dim), (_, kv_heads, page_size, _), head_dim = queries.shape, cache.values.shape, cache.head_dim
-    planner = tile_planner(chip, heads, kv_heads, queries.dtype, key_dim)
+    planner = tile_planner(chip, heads, kv_heads, queries.dtype, key_dim, None, cache.is_nvfp4)
     groups, tail = heads // planner.group, key_dim - head_dim
     dims, tail_dims = padded(head_dim), padded(tail)
     short, long = tiles or choose_tiles(chip, planner, queries, cache, plan.repeatable)
@@ -394,22 +394,9 @@ def paged_attention(
         if is_causal_short and plan.decode and not (cap or chunked or tiles or tail):
             step = queries, cache, plan.page_table, table, splits
             decode_attention(chip, plan.decode, *step, scale, window, sinks, out, log_totals)
-        elif is_causal_short and log_totals is None and nvfp4_decode.suits(chip, planner, queries, cache):
-            nvfp4_decode.nvfp4_decode(
-                chip,
-                planner.group,
-                queries,
-                cache,
-                out,
-                plan.page_table,
-                table,
-                splits,
-                scale,
-                window,
-                sinks,
-                cap,
-                chunked,
-            )
+        elif is_causal_short and nvfp4_decode.suits(chip, planner, queries, cache):
+            step = queries, cache, plan.page_table, table, splits
+            nvfp4_decode.nvfp4_decode(chip, planner.group, *step, scale, window, sinks, cap, chunked, out, log_totals)
         elif len(table):
             launch(
                 _paged_attention_kernel,

@@ -82,7 +82,7 @@ def _shared_prefix_kernel(
         heads, inside = kv_head * GROUP + rows % GROUP, live[:, None] & (dims < HEAD_DIM)
         query_rows = tl.load(member, mask=live, other=0).to(tl.int64) * KV_HEADS * GROUP + heads
         query = tl.load(queries + query_rows[:, None] * HEAD_DIM + dims, mask=inside, other=0.0)
-        if keys.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
+        if keys.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
             query = query.to(tl.float16)
         state = (
             tl.zeros((ROWS, DIMS), tl.float32),

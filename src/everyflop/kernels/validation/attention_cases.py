@@ -131,7 +131,11 @@ def decode_case(
 
 def shared_case(heads: tuple[int, int], head_dim: int, **traits: Any) -> Case:
     """The reference reads each sequence's own row of the page table, where the shared pages stand."""
-    step = step_case("shared_prefix_attention", heads, head_dim, SHARING, **traits)
+    return with_sharing(step_case("shared_prefix_attention", heads, head_dim, SHARING, **traits), head_dim)
+
+
+def with_sharing(step: Case, head_dim: int) -> Case:
+    """`step` has the shapes of SHARING."""
 
     def inputs(draw: Draw) -> tuple[Any, ...]:
         queries, cache, plan, sinks = step.inputs(draw)

@@ -1,6 +1,7 @@
 """Cases for the NVFP4 cache: storing a step, and attending to pages whose unused bytes hold anything."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from everyflop.kernels.attention.nvfp4_pages import (
 )
 from everyflop.kernels.attention.paged import AttentionPlan, paged_attention, paged_attention_reference, plan_attention
 from everyflop.kernels.attention.tiles import Sequences
-from everyflop.kernels.validation.attention_cases import MIXED, PROMPTS
+from everyflop.kernels.validation.attention_cases import MIXED, PROMPTS, SHARING, with_sharing
 from everyflop.kernels.validation.case import ATTENTION_ROUNDINGS, ROUNDING, Case, Draw
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -108,4 +109,5 @@ def append_case(tokens: int, heads: tuple[int, int], head_dim: int, dtype: torch
 def nvfp4_cache_cases(chip: Chip) -> list[Case]:
     cases = [append_case(5, (32, 8), 128), append_case(300, (16, 2), 64)]
     cases += [attention_case((32, 8), 128, MIXED), attention_case((16, 2), 64, DECODES[:3], window=128, sinks=True)]
+    cases += [replace(with_sharing(attention_case((32, 8), 128, SHARING), 128), name="nvfp4_cache_attention shared")]
     return cases + [attention_case((32, 8), 128, PROMPTS)] * chip.has_wgmma
