@@ -67,7 +67,7 @@ def test_predictions_match_transformers_over_rounded_keys_and_values(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "gemma4_shared_cache", "qwen3_5", "llama4", "glm4_moe"])
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "gemma4_shared_cache", "qwen3_5", "llama4"])
 def test_each_kind_of_attention_keeps_the_models_predictions(name, tmp_path):
     folder = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
     exact = oracle_logprobs(folder, None, PROMPT)

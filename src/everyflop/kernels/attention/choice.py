@@ -53,6 +53,9 @@ def tile_planner(
     rows = padded(group)
     spare_tiles = triton.cdiv(BLOCKS_PER_SM * chip.sm_count, heads // group)
     planner = TilePlanner(group, rows, max(rows, long_rows), spare_tiles, window=window)
+    if nvfp4:
+        # Unpacking holds a lone block far below memory's rate, so the last wave must be short.
+        planner = replace(planner, spare_per_tile=2)
     if is_wide:
         return replace(planner, spare_factor=64 // rows, least_share=128)
     if not window:
