@@ -441,7 +441,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) decode_attention(const __grid_constant__ Problem 
   fill_ring();
 #else
   // Any of these keys may be new, so they come no nearer than L2 until the kernel before has ended.
-  if (EARLY && lane == 0) {
+  if (PREFETCHES && lane == 0) {
     UNROLL for (int i = 0; i < STAGES; ++i) warp.prefetch(pages[i], warp.first + i * STRIDE);
   }
 #endif

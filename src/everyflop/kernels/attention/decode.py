@@ -70,16 +70,20 @@ def choose_tile(chip: Chip, clusters: int, step_keys: int, window: int | None) -
     """Also the blocks an SM that splitting aims at, and the fewest keys that are worth a split."""
     cluster = min(MAX_CLUSTER, 1 << max(1, chip.sm_count // clusters).bit_length() - 1)
     if cluster == MAX_CLUSTER:
-        # Small blocks, which leave room beside them for the GEMMs before and after.
-        return DecodeTile(cluster, 4, step_keys, 1, 1), 2, 4 * cluster * step_keys
+        # Small blocks leave room for the GEMMs before and after. About 2.7 fit an SM, and splits may round up.
+        blocks_per_sm = 2.5 if 2 * cluster * clusters <= chip.sm_count else 2
+        return DecodeTile(cluster, 4, step_keys, 1, prefetches=True), blocks_per_sm, 4 * cluster * step_keys
     if clusters <= chip.sm_count:
-        return DecodeTile(cluster, 4, step_keys, 2, 0), 1, max(MIN_SPLIT_CONTEXT, 8 * cluster * step_keys)
-    if clusters <= 6 * chip.sm_count:
+        return DecodeTile(cluster, 4, step_keys, 2), 1, max(MIN_SPLIT_CONTEXT, 8 * cluster * step_keys)
+    if clusters <= 4 * chip.sm_count:
         # An SM holds only two of these. Smaller blocks would crowd onto the SMs that fall free first.
-        return DecodeTile(1, 4, step_keys, 3, 0), 2, MIN_SPLIT_CONTEXT
+        return DecodeTile(1, 4, step_keys, 3), 2, MIN_SPLIT_CONTEXT
+    if clusters <= 16 * chip.sm_count:
+        # A part-empty last wave must keep memory busy alone.
+        return DecodeTile(1, 2, step_keys, 3), 2, MIN_SPLIT_CONTEXT
     # Many small blocks hide each other's starts and ends.
     is_brief = window is not None and window <= MIN_SPLIT_CONTEXT
-    return DecodeTile(1, 1 if is_brief else 2, step_keys, 2, 0), 2, MIN_SPLIT_CONTEXT
+    return DecodeTile(1, 1 if is_brief else 2, step_keys, 2), 2, MIN_SPLIT_CONTEXT
 
 
 def decode_attention(
@@ -135,7 +139,7 @@ def _kernel(
     shared_bytes += rows * (2 * shape.head + CHUNK_BYTES) + 2 * appended * row_bytes if appended else 0
     shared_bytes += rows * shape.head * 5 if tile.cluster > 1 else 0
 
-    defines = {name.upper(): value for name, value in (shape._asdict() | tile._asdict()).items()}
+    defines = {name.upper(): int(value) for name, value in (shape._asdict() | tile._asdict()).items()}
     defines |= {"ROWS": rows, "APPENDED": appended, "NORMS": int(norms), "BF16_MODEL": int(dtype == torch.bfloat16)}
     defines |= {"BLOCKS_PER_SM": max(1, 12 // tile.warps)}
     if shape.cache_bytes == 1 or dtype == torch.float16:

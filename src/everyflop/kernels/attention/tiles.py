@@ -45,7 +45,8 @@ class DecodeTile(NamedTuple):
     warps: int
     keys: int
     stages: int
-    early: int
+    # Whether its first keys are sent for before the kernel that precedes it has ended.
+    prefetches: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ class TilePlanner:
             return tokens, 0
         long_sequences = tokens // (MAX_SHORT_QUERY + 1)
         long_tiles = long_sequences + tokens // (self.long_rows // self.group) if long_sequences else 0
-        return tokens + min(self._spare(tokens), tokens * (MAX_SPLITS - 1)), long_tiles
+        # Each tile gets less than one split more than its part of the spare ones.
+        return tokens + min(self._spare(tokens) - 1, tokens * (MAX_SPLITS - 1)), long_tiles
 
     def plan(self, sequences: Sequences, short_tiles: Ints, long_tiles: Ints) -> tuple[int, int]:
         """Fill both tables, longest context first so that the last blocks to run are brief. Returns the rows used."""
