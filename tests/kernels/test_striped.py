@@ -3,18 +3,19 @@ import random
 import pytest
 import torch
 
-from everyflop.hardware.chip import CHIPS
+from everyflop.hardware.chip import CHIPS, chip_of
 from everyflop.kernels.elementwise.norm import Norm, in_lane_order, quantize_rows
 from everyflop.kernels.gemm.epilogue import Epilogue
 from everyflop.kernels.gemm.packing import pack, unpack_reference
 from everyflop.kernels.gemm.striped_gemm import striped_linear
 from everyflop.kernels.gemm.striped_loop import choose_gemm_tile
-from everyflop.kernels.gemm.striping import Form, striped_form, unstripe_reference
-from everyflop.kernels.runtime.launch import kernel_chip
+from everyflop.kernels.gemm.striping import Form, Striped, striped_form, unstripe_reference
+from everyflop.kernels.runtime.launch import intercepting, kernel_chip
 from everyflop.kernels.validation.case import Draw
 from everyflop.kernels.validation.stream_gemm_cases import draw_codes
 from everyflop.kernels.validation.striped_cases import striped_cases, striped_parts
 from tests.kernels.devices import DEVICE, ON_GPU
+from tests.kernels.emulator import SMALL_HOPPER
 from tests.kernels.library.test_kernels import CUDA, by_name, cuda_kernels
 
 BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
@@ -67,9 +68,22 @@ def test_every_tile_fits_the_chip():
         assert tile.splits <= -(-columns // 128)
 
 
+def test_every_gemv_fits_the_chip():
+    chip, chance, sizes = CHIPS["sm_90"], random.Random(0), []
+    with intercepting(chip, lambda kernel, *_: sizes.append(kernel.shared_bytes)):
+        for _ in range(500):
+            form = Form(False, 16, True, BF16)
+            rows, columns = (16 * round(2 ** chance.uniform(0, top)) for top in (14, 11))
+            units = torch.empty(rows // 16, -(-columns // 128), form.unit_bytes, device="meta")
+            x = units.new_empty(chance.randint(1, 4), columns, dtype=BF16)
+            striped_linear(
+                x, Striped(units, x.new_empty(rows), columns, form), None, Epilogue(x.new_empty(len(x), rows))
+            )
+    assert len(sizes) == 500 and max(sizes) <= chip.shared_memory_bytes
+
+
 @CUDA
-@HOPPER
-@pytest.mark.parametrize("case", by_name(striped_cases(CHIPS["sm_90"])))
+@pytest.mark.parametrize("case", by_name(striped_cases(chip_of(DEVICE) if ON_GPU else SMALL_HOPPER)))
 def test_each_format_matches_float64(case):
     with cuda_kernels():
         assert case.error(DEVICE) <= case.tolerance

@@ -110,6 +110,11 @@ striped_gemv(const u32* x, const Unit* matrix, const void* norm_weights, float e
   }
   RowPair rows;
   rows.load(out, 8 * first_strip + min(int(threadIdx.x), 8 * strips - 1));
+  if (AHEAD && warp == 0 && elect_one()) {
+    for (int strip = SLOTS / PIECES; strip < min(strips, SLOTS / PIECES + AHEAD); ++strip) {
+      bulk_prefetch(matrix + i64(first_strip + strip) * UNITS, UNITS * sizeof(Unit));
+    }
+  }
   await_inputs();
 
   u32 inputs[SETS][2];

@@ -41,6 +41,11 @@ class Form(NamedTuple):
     def unit_bytes(self) -> int:
         return CODE_BYTES + self.scale_bytes + self.has_zeros * self.scale_bytes // 2
 
+    @property
+    def defines(self) -> dict[str, int]:
+        defines = {"FP4": int(self.fp4), "GROUP": self.group, "ZEROS": int(self.has_zeros)}
+        return defines | ({"FLOAT16": 1} if self.dtype == torch.float16 else {})
+
 
 class Striped(NamedTuple):
     """`units` is uint8 [strips, units, bytes]. What they unpack to is multiplied by float32 `row_scale`."""

@@ -77,7 +77,7 @@ def striped_cases(chip: Chip) -> list[Case]:
     if not chip.has_wgmma:
         return []
     return [
-        striped_case("int4", 1, SILU),
+        striped_case("int4", 1, SILU, shape=(16 * 9 * chip.sm_count, 4096 + 128)),
         striped_case("int4 with zeros", 2, SILU, FP16),
         striped_case("nvfp4", 3, GELU, wide=True),
         striped_case("mxfp4", 1, UNGATED),
