@@ -56,7 +56,11 @@ def striped_gemv(chip: Chip, x: Tensor, weight: Striped, norm: Norm | None, epil
     slots = min(tile.slots, own_strips * cdiv(own_units, piece))
     warp_bytes = slots * (piece * unit_bytes + 8) + tile.tokens * (4 * STRIP_ROWS * own_strips + 4)
     kernel = CudaKernel.of(
-        *("gemm/striped_gemv.cu", "striped_gemv", chip, 32 * tile.warps, tile.warps * warp_bytes + 16),
+        "gemm/striped_gemv.cu",
+        "striped_gemv",
+        chip,
+        threads=32 * tile.warps,
+        shared_bytes=tile.warps * warp_bytes + 16,
         K=weight.columns,
         TOKENS=tile.tokens,
         WARPS=tile.warps,
