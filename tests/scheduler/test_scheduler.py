@@ -151,6 +151,17 @@ def test_priority_decides_who_starts_first_only_under_its_policy(by_priority, or
     assert simulation.finished == [requests[index].id for index in order]
 
 
+def test_requests_that_just_fill_the_pool_all_run_at_once():
+    simulation = Simulation(Limits(256, 1500, 32, 256 * 8, 4))
+    for seed in range(256):
+        simulation.add(request(text(16, seed), 16))
+    for _ in range(3):
+        simulation.step()
+    assert len(simulation.scheduler.running) == 256
+    simulation.run()
+    assert simulation.scheduler.preemptions == 0
+
+
 def test_the_sequence_of_the_worst_priority_is_preempted_first():
     simulation = Simulation(Limits(2, 16, 48, 12, 4, by_priority=True))
     simulation.add(early := replace(request(text(8), 40), priority=1))

@@ -42,7 +42,7 @@ def count_parameters(spec: ModelSpec) -> Parameters:
     )
 
 
-def activation_values(spec: ModelSpec) -> int:
+def activation_values(spec: ModelSpec, adapters: bool = True) -> int:
     """A bound on the values that one token holds at once on its way through a layer."""
     hidden, most = spec.hidden_size, 0
     for layer in set(spec.layers):
@@ -54,6 +54,8 @@ def activation_values(spec: ModelSpec) -> int:
                 mixer += 3 * indexer.heads * indexer.size + 4 * indexer.kept
         feeds = 3 * layer.mlp.width if layer.mlp else 0
         if experts := layer.experts:
-            feeds += experts.active * (3 * experts.width + 2 * hidden) + 3 * experts.shared_width
+            # A pair holds its activation, an 8-bit copy of that, and its result. Adapters need as much again.
+            pair = (experts.width * 3 // 2 + hidden) * (2 if adapters else 1)
+            feeds += experts.active * pair + 3 * experts.shared_width
         most = max(most, mixer + feeds)
     return most + 4 * hidden + 2 * layer_input_projection(spec).rows

@@ -128,7 +128,7 @@ def plan_capacity(
     entry_bytes = sum(_state_bytes(model, dtype, own) for model, own in models)
 
     def spare_bytes(sequences: int) -> float:
-        working = sum(_activation_bytes(model, dtype, step_tokens) for model, _ in models)
+        working = sum(_activation_bytes(model, dtype, step_tokens, config.enable_lora) for model, _ in models)
         working += step_tokens * taps * spec.hidden_size * dtype.itemsize
         # A drafter's logits may be widened to the model's vocabulary, in a second tensor.
         logit_rows = max(sequences, 2 * drafting_tokens(config, sequences, step_tokens)) + 4 * SCORE_ROWS
@@ -229,9 +229,9 @@ def _fit_states(
     return fitted, max(fitted + caching, min(wanted, most_entries(fitted, STATE_SHARE)))
 
 
-def _activation_bytes(spec: ModelSpec, dtype: torch.dtype, step_tokens: int) -> int:
+def _activation_bytes(spec: ModelSpec, dtype: torch.dtype, step_tokens: int, adapters: bool) -> int:
     """Of the largest step, and of the graphs' own pool."""
-    return (step_tokens + min(step_tokens, MAX_GRAPH_TOKENS)) * activation_values(spec) * dtype.itemsize
+    return (step_tokens + min(step_tokens, MAX_GRAPH_TOKENS)) * activation_values(spec, adapters) * dtype.itemsize
 
 
 def _fit_length(config: EngineConfig, max_length: int, pool_tokens: int) -> int:

@@ -43,6 +43,11 @@ class Forecast:
             -(-np.minimum(remaining[order], self.horizon) // self._page_size),
         )
         growth, held = to_come * np.arange(len(request_indices), 0, -1), table.page_counts[request_indices]
+        # Spare slots in its last page may save a sequence one page. That lowers every peak with as many to come.
+        final_lengths = table.lengths[request_indices] + np.minimum(remaining[order], self.horizon)
+        saves = (final_lengths <= (held + to_come - 1) * self._page_size) & (to_come > 0)
+        saved = np.cumsum(saves)
+        growth -= saved[np.searchsorted(to_come, to_come, "right") - 1] - saved + saves
         if groups.windowed:
             in_window = table.window_ends[request_indices] - table.window_firsts[request_indices]
             room = np.clip(self._decoding_window - in_window, 0, to_come)
