@@ -8,7 +8,14 @@ from everyflop.kernels.moe import expert_gemv
 from everyflop.kernels.moe.grouped_gemm import GroupedTile, grouped_gemm
 from everyflop.kernels.moe.routing import Routing, Rule, choose_experts, group_pairs_reference
 from everyflop.kernels.validation.case import Draw
-from everyflop.kernels.validation.moe_cases import RULES, cache_case, draw_experts, gemm_case, gemv_case, routing_case
+from everyflop.kernels.validation.moe_cases import (
+    RULES,
+    cache_case,
+    draw_experts,
+    gemm_case,
+    gemv_case,
+    routing_case,
+)
 from tests.kernels.devices import DEVICE, HALF, ON_GPU, ints
 
 # The interpreter's NumPy warns of the padding's NaN.

@@ -9,7 +9,7 @@ from everyflop.kernels.elementwise.norm import Norm, rms_norm
 from everyflop.kernels.moe.expert_gemv import expert_gemv, suits
 from everyflop.kernels.moe.expert_weights import ExpertWeights
 from everyflop.kernels.moe.gating import Gating
-from everyflop.kernels.moe.grouped_gemm import grouped_gemm
+from everyflop.kernels.moe.grouped_gemm import grouped_gemm, grouped_mlp
 from everyflop.kernels.moe.routing import Choices, Groups, Routing, choose_experts, combine, group_pairs
 from everyflop.kernels.runtime.launch import kernel_chip
 from everyflop.layers.batch import Batch
@@ -71,8 +71,8 @@ class Experts:
         shared, shared_gate = self._shared(x, batch)
         reordered = self.gate_up.column_order is not None or self.down.column_order is not None
         alone = len(x) == 1 and tiles is None and not (self.repeatable or reordered)
+        matrices = self.gate_up.matrices, self.gate_up.gating or Gating(), self.down.matrices
         if chip and alone and suits(self.gate_up.matrices, self.down.matrices):
-            matrices = self.gate_up.matrices, self.gate_up.gating or Gating(), self.down.matrices
             routed = self.logits(x), self.routing, batch.kv_slots
             places = self._groups(choose_experts(*routed)).places if self.host else None
             return expert_gemv(
@@ -81,7 +81,10 @@ class Experts:
 
         normed = rms_norm(x, self.norm)
         choices, grouping = self._route(x, normed, batch)
-        results = self.down(self.gate_up(normed, *grouping), *grouping)
+        if tiles is None and not reordered:
+            results = grouped_mlp(normed, *matrices, grouping[1])
+        else:
+            results = self.down(self.gate_up(normed, *grouping), *grouping)
         combine(results, choices, shared, shared_gate, out, accumulate)
 
     def logits(self, x: Tensor, normed: Tensor | None = None, adapter_tiles: Tensor | None = None) -> Tensor:

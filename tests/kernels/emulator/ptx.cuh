@@ -77,6 +77,8 @@ inline Chunk load_from_l2(const Chunk* address) { return load_fresh(address); }
 inline u32 count_arrival(u32* counter, u32 parties) { return std::exchange(*counter, (*counter + 1) % parties); }
 inline void __threadfence() {}
 inline void await_inputs() {}
+inline void release_dependents() {}
+inline void await_previous() {}
 inline u32 and_or(u32 a, u32 b, u32 c) { return a & b | c; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 

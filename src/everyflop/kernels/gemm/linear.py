@@ -5,6 +5,7 @@ from torch import Tensor
 
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.elementwise.activation import activate, activate_reference
+from everyflop.kernels.elementwise.bias import add_bias
 from everyflop.kernels.elementwise.norm import (
     Norm,
     quantize_rows,
@@ -14,6 +15,7 @@ from everyflop.kernels.elementwise.norm import (
 )
 from everyflop.kernels.gemm import block_scaled
 from everyflop.kernels.gemm import persistent_gemm as persistent
+from everyflop.kernels.gemm import resident_gemv as resident
 from everyflop.kernels.gemm import stream_gemm as streamed
 from everyflop.kernels.gemm.epilogue import Epilogue
 from everyflop.kernels.gemm.gemv import gemv
@@ -21,11 +23,12 @@ from everyflop.kernels.gemm.hopper_gemm import layer_gemm, wins
 from everyflop.kernels.gemm.packed_gemm import packed_gemm, unpack
 from everyflop.kernels.gemm.packed_gemv import packed_gemv
 from everyflop.kernels.gemm.packing import Packed, unpack_reference
-from everyflop.kernels.gemm.tiled_gemm import tiled_gemm
+from everyflop.kernels.gemm.tiled_gemm import narrow_tile, tiled_gemm
 from everyflop.kernels.gemm.unpacking import WEIGHT_ONLY_FP8
 from everyflop.kernels.runtime.launch import kernel_chip
 
 MAX_TILED_TOKENS = 32
+MAX_ROUTER_ROWS = 512
 MAX_PACKED_TOKENS = 64
 MAX_PACKED_TOKENS_ON_HOPPER = 256
 
@@ -55,6 +58,8 @@ def dense_linear(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogu
     chip = kernel_chip(x, "gemm")
     if chip is None:
         return dense_linear_reference(x, weight, norm, epilogue)
+    if len(x) == 1 and resident.suits(chip, x, weight, norm, epilogue):
+        return resident.resident_gemv(chip, x, weight, norm, epilogue)
     if len(x) == 1:
         return gemv(chip, x, weight, None, norm, epilogue)
     if streamed.suits(chip, x, weight, epilogue):
@@ -66,10 +71,18 @@ def dense_linear(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogu
         tiled_gemm(chip, x, None, weight, None, epilogue)
     elif wins(chip, len(x), weight, epilogue):
         layer_gemm(chip, x, None, weight, None, epilogue)
-    elif epilogue.gated and persistent.fits(chip, weight, epilogue):
+    elif (epilogue.gated or _is_large_with_two_addends(chip, epilogue)) and persistent.fits(chip, weight, epilogue):
         persistent.persistent_gemm(chip, x, None, weight, None, epilogue)
+    elif epilogue.bias is not None and epilogue.out.dtype != x.dtype and len(weight) <= MAX_ROUTER_ROWS:
+        # With a bias, cuBLAS would round a router's logits to 16 bits.
+        tiled_gemm(chip, x, None, weight, None, epilogue, narrow_tile(chip, len(x), *weight.shape))
     else:
         cublas_gemm(x, weight, epilogue)
+
+
+def _is_large_with_two_addends(chip: Chip, epilogue: Epilogue) -> bool:
+    """cuBLAS adds a bias or the residual, and the other takes a pass of its own."""
+    return epilogue.accumulate and epilogue.bias is not None and epilogue.out.numel() >= chip.sm_count * 256 * 256
 
 
 def cublas_gemm(x: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
@@ -79,7 +92,7 @@ def cublas_gemm(x: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
     elif accumulate:
         out.addmm_(x, weight.T)
         if bias is not None:
-            out.add_(bias)
+            add_bias(out, bias)
     elif out.dtype != x.dtype:
         if x.is_cuda and bias is None:
             torch.mm(x, weight.T, out_dtype=out.dtype, out=out)

@@ -47,6 +47,13 @@ def choose_tile(chip: Chip, m: int, n: int, k: int, operand_bytes: int, group: i
     return GemmTile(tokens, rows, depth, splits, rows // 16, stages)
 
 
+def narrow_tile(chip: Chip, m: int, n: int, k: int) -> GemmTile:
+    """For 16-bit operands and very few rows."""
+    if triton.cdiv(m, 16) * triton.cdiv(n, 32) <= chip.sm_count and k >= 2048:
+        return GemmTile(16, 32, 128, splits=4, warps=2)
+    return GemmTile(64, 32, 128)
+
+
 @triton.jit
 def add_splits(tile: tl.tensor, partials: tl.tensor, counters: tl.tensor, SPLITS: tl.constexpr) -> tl.tuple:
     """Returns the sum over the grid's second axis, and whether this block is the one that holds it."""

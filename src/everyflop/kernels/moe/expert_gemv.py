@@ -12,6 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.elementwise.norm import Norm
 from everyflop.kernels.gemm.gemv import GemvTile
+from everyflop.kernels.moe import small_experts
 from everyflop.kernels.moe.expert_dot import finish_rows, load_rows, multiply_rows, row_shape
 from everyflop.kernels.moe.expert_weights import RUN, ExpertWeights
 from everyflop.kernels.moe.gating import Gating, apply_gate
@@ -69,7 +70,7 @@ def _gate_up_kernel(
         gdc_wait()
         gdc_launch_dependents()
     real = tl.load(kv_slots) >= 0
-    best = best_experts(logits, correction, EXPERTS, RULE, WARPS)
+    best = best_experts(logits, correction, EXPERTS, RULE, WARPS, ".ca")
     expert = tl.max(tl.where(tl.arange(0, best.shape[0]) == choice, best, 0)) - FIRST
     if not real or expert < 0 or expert >= OWNED:
         return
@@ -164,6 +165,9 @@ def expert_gemv(
     places: Tensor | None = None,
 ) -> None:
     """`x` is [1, hidden], and is not quantised for 8-bit weights. The rest is as in `combine` and `Groups`."""
+    if tiles is None and small_experts.suits(chip, x, norm, logits.shape[1], routing, gate_up, down):
+        operands = x, norm, logits, routing, kv_slots, gate_up, gating, down, shared, shared_gate, out
+        return small_experts.small_experts(chip, *operands, accumulate, places)
     (_, hidden, width), (rule, owned, correction, expert_scale) = down.shape, routing
     first, second = tiles or choose_tiles(down, rule.top_k)
     activated = x.new_empty(rule.top_k, width)

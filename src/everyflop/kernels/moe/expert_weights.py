@@ -1,8 +1,8 @@
 """How the matrices of a layer's experts lie in device memory, and how a kernel reads a tile of 4-bit ones.
 
 A run of 32 columns of a row makes four int32 words. Word t holds the four pairs of columns 8 j + 2 t and 8 j + 2 t + 1,
-one column in each half, which are what lane t of four hands to a tensor core. The runs of all rows lie together, so a
-tile is a few long reads. Within a half, the bits lie where few shifts and masks make a bfloat16 of them.
+which are what lane t of four hands to a tensor core. The runs of all rows lie together, so a tile is a few long reads.
+Within a word, the bits lie where few shifts and masks make two bfloat16 of a pair.
 """
 
 from typing import NamedTuple
@@ -17,8 +17,8 @@ from everyflop.kernels.gemm.packing import FP4_VALUES
 from everyflop.kernels.gemm.unpacking import WEIGHT_ONLY_FP8, pair_scale, scale_pairs
 
 RUN = 32
-# For each of a half's four codes, the places of its bits from the lowest.
-FP4_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
+# For each pair, the places of its first code's bits from the lowest. The second's lie 16 on, round the word.
+FP4_PLACES = ((6, 7, 8, 15), (0, 1, 2, 9), (10, 11, 12, 19), (4, 5, 14, 13))
 INT4_PLACES = ((0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15))
 
 
@@ -29,7 +29,9 @@ class ExpertWeights(NamedTuple):
     types in `Packed`. `row_scale` and `bias` are [experts, n].
 
     With a `layout`, `values` is uint8 [experts, bytes]: a GGUF matrix each, scales and all. Gate and up of different
-    types are its two parts. Its kernels split K by the size of the batch, unless it is `repeatable`.
+    types are its two parts.
+
+    The size of the batch may choose the kernel, and how it rounds, unless the matrices are `repeatable`.
     """
 
     values: Tensor
@@ -95,14 +97,14 @@ def pack_codes(codes: Tensor, fp4: bool) -> Tensor:
     for pair, places in enumerate(FP4_PLACES if fp4 else INT4_PLACES):
         code = pairs[..., pair, :, :].short()
         for bit, place in enumerate(places):
-            halves |= (code >> bit & 1) << place
+            halves |= ((code if place < 16 else code.flip(-1)) >> bit & 1) << place % 16
     return halves.contiguous().view(torch.int32).squeeze(-1).transpose(1, 2).contiguous()
 
 
 def _unpack_codes(words: Tensor, fp4: bool) -> Tensor:
-    halves = words.transpose(0, 1).contiguous().view(torch.int16).int()
+    words, halves = words.transpose(0, 1)[..., None], torch.tensor([0, 16], dtype=torch.int32, device=words.device)
     layout = FP4_PLACES if fp4 else INT4_PLACES
-    pairs = [sum((halves >> place & 1) << bit for bit, place in enumerate(places)) for places in layout]
+    pairs = [sum((words >> (halves + at) % 32 & 1) << bit for bit, at in enumerate(places)) for places in layout]
     return torch.stack([torch.as_tensor(pair) for pair in pairs], 2).flatten(1)
 
 
@@ -112,8 +114,9 @@ def pair_bits(words: tl.tensor, FP4: tl.constexpr) -> tl.tuple:
     if FP4:
         SIGNS: tl.constexpr = ~0x7FFF7FFF
         BITS: tl.constexpr = SIGNS | 0x01C001C0
-        last = (words << 1) & SIGNS | (words >> 3) & 0x01800180 | (words >> 7) & 0x00400040
-        return words & BITS, (words << 3) & BITS, (words << 6) & BITS, last
+        rotated = (words.to(tl.uint32, bitcast=True) >> 4).to(tl.int32, bitcast=True) | words << 28
+        last = (words << 2) & (SIGNS | 0x00C000C0) | (words >> 6) & 0x01000100
+        return words & BITS, (words << 6) & BITS, rotated & BITS, last
     else:
         CODES: tl.constexpr = 0x000F000F
         BASE: tl.constexpr = 0x43004300

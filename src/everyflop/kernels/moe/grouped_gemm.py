@@ -14,9 +14,11 @@ from everyflop.hardware.chip import Chip
 from everyflop.kernels.elementwise.norm import quantize_rows, quantize_rows_reference
 from everyflop.kernels.gemm.gguf_linear import gguf_chip
 from everyflop.kernels.gemm.unpacking import FP4_SHORTFALL, add_gemm, widen_weights
+from everyflop.kernels.moe import hopper_grouped
 from everyflop.kernels.moe.expert_weights import RUN, ExpertWeights, unpack_tile
 from everyflop.kernels.moe.gating import Gating, apply_gate, gate_reference
 from everyflop.kernels.moe.gguf_experts import gguf_grouped_gemm
+from everyflop.kernels.moe.hopper_grouped import Order
 from everyflop.kernels.moe.routing import Groups
 from everyflop.kernels.runtime.launch import await_inputs, kernel_chip, launch
 
@@ -253,6 +255,9 @@ def grouped_gemm(
     if matrices.layout:
         gguf_grouped_gemm(chip, x, matrices, groups, out, gating, addend)
         return out
+    if tile is None and hopper_grouped.suits(chip, x.dtype, matrices, groups):
+        hopper_grouped.hopper_grouped_gemm(chip, x, matrices, groups, out, gating, addend)
+        return out
     if matrices.rounds_inputs:
         x, x_scale = quantize_rows(x, matrices.values.dtype, None, matrices.group if matrices.group < k else None)
     tile = tile or choose_tile(chip, pairs / groups.spread, matrices, x.element_size())
@@ -270,4 +275,15 @@ def grouped_gemm(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    return out
+
+
+def grouped_mlp(x: Tensor, gate_up: ExpertWeights, gating: Gating, down: ExpertWeights, groups: Groups) -> Tensor:
+    """Both of the experts' GEMMs. On Hopper, the rows between them are sorted by expert, so TMA can fetch them."""
+    chip = kernel_chip(x, "moe")
+    if chip is None or not all(hopper_grouped.suits(chip, x.dtype, matrices, groups) for matrices in (gate_up, down)):
+        return grouped_gemm(grouped_gemm(x, gate_up, groups, gating), down, groups)
+    activated, out = (x.new_empty(len(x) * groups.top_k, width) for width in (down.shape[2], down.shape[1]))
+    hopper_grouped.hopper_grouped_gemm(chip, x, gate_up, groups, activated, gating, None, Order(results=True))
+    hopper_grouped.hopper_grouped_gemm(chip, activated, down, groups, out, None, None, Order(inputs=True))
     return out

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from everyflop.kernels.runtime.launch import await_inputs, kernel_chip, launch
 
+# Logits are read past L1, unless the kernel has waited for the one that wrote them.
+_L2 = tl.constexpr(".cg")
+
 
 class Rule(NamedTuple):
     """Scores are the softmax of the logits, or their `sigmoid`. A softmax after the choice is `renormalize`.
@@ -127,18 +130,22 @@ def _in_best_groups(merits: tl.tensor, EXPERTS: tl.constexpr, RULE: tl.constexpr
 
 
 @triton.jit
-def _load_logits(logits: tl.tensor, indices: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    # Past the cache, since a kernel may come here before it waits for the one before it.
-    return tl.load(logits + indices, mask=indices < EXPERTS, other=-float("inf"), cache_modifier=".cg")
+def _load_logits(logits: tl.tensor, indices: tl.tensor, EXPERTS: tl.constexpr, CACHE: tl.constexpr = _L2) -> tl.tensor:
+    return tl.load(logits + indices, mask=indices < EXPERTS, other=-float("inf"), cache_modifier=CACHE)
 
 
 @triton.jit
 def best_experts(
-    logits: tl.tensor, correction: tl.tensor, EXPERTS: tl.constexpr, RULE: tl.constexpr, WARPS: tl.constexpr
+    logits: tl.tensor,
+    correction: tl.tensor,
+    EXPERTS: tl.constexpr,
+    RULE: tl.constexpr,
+    WARPS: tl.constexpr,
+    CACHE: tl.constexpr = _L2,
 ) -> tl.tensor:
     """One token's experts, best first, padded with -1 to a power of two. Each warp works alone on a copy."""
     indices = tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :] + tl.zeros((WARPS, 1), tl.int32)
-    merits = _load_logits(logits, indices, EXPERTS)
+    merits = _load_logits(logits, indices, EXPERTS, CACHE)
     if RULE.sigmoid:
         merits = tl.sigmoid(merits)
     elif correction is not None or RULE.group_best > 1:

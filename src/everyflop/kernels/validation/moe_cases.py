@@ -11,12 +11,14 @@ from torch import Tensor
 from everyflop.core.gates import GELU
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.elementwise.norm import Norm, rms_norm_reference
+from everyflop.kernels.gemm.epilogue import Epilogue
+from everyflop.kernels.gemm.linear import dense_linear, dense_linear_reference
 from everyflop.kernels.gemm.unpacking import WEIGHT_ONLY_FP8
 from everyflop.kernels.moe.expert_cache import CacheState, admit, admit_reference, as_rows, fetch, fetch_reference
 from everyflop.kernels.moe.expert_gemv import expert_gemv
 from everyflop.kernels.moe.expert_weights import ExpertWeights, pack_codes
 from everyflop.kernels.moe.gating import Gating
-from everyflop.kernels.moe.grouped_gemm import grouped_gemm, grouped_gemm_reference
+from everyflop.kernels.moe.grouped_gemm import grouped_gemm, grouped_gemm_reference, grouped_mlp
 from everyflop.kernels.moe.routing import (
     Choices,
     Groups,
@@ -52,6 +54,9 @@ def draw_experts(draw: Draw, kind: str, experts: int, n: int, k: int, dtype: tor
         scale = draw.scales(experts, k // 128 if "blocks" in kind else 1, n) * unit / 16
         codes = (values * 16).clamp(-127, 127).to(torch.int8 if kind == "int8" else E4M3)
         return ExpertWeights(codes.view(WEIGHT_ONLY_FP8) if "weight-only" in kind else codes, scale, bias=bias)
+    if kind == "mxfp8":
+        scale = (draw.scales(experts, k // 32, n) * unit / 16).log2().round().exp2()
+        return ExpertWeights((values * 16).to(E4M3), scale, bias=bias)
     words = pack_codes((values * 4 + 8).clamp(0, 15).to(torch.uint8), fp4=kind != "int4")
     if kind == "int4":
         zeros = (draw.scales(experts, k // 64, n) * 6).to(torch.uint8)
@@ -124,6 +129,78 @@ def gemm_case(kind: str, tokens: int, gated: bool, dtype: torch.dtype = BF16, n:
     return Case(name, inputs, run, reference, tolerance, lambda chip: chip.has_fp8 or "fp8" not in kind)
 
 
+def _on_hopper(chip: Chip) -> bool:
+    return chip.has_wgmma
+
+
+def hopper_gemm_case(kind: str, tokens: int, gating: Gating | None, adapted: bool = False, k: int = 640) -> Case:
+    """Sizes that Hopper's kernel takes, with the last tile of rows nearly empty. The experts lie in another order."""
+    n = 288
+
+    def inputs(draw: Draw) -> tuple[Any, ...]:
+        choices = choose_experts_reference(*_draw_routing(draw, tokens, EXPERTS + 1, Rule(TOP_K), range(EXPERTS)))
+        groups = group_pairs_reference(choices.experts, EXPERTS, EXPERTS + 1)
+        groups = groups._replace(pairs=groups.pairs.contiguous(), places=draw.integers([6, 0, 5, 1, 3, 2]))
+        x, addend = draw.normal(tokens, k).sign(), draw.normal(tokens * TOP_K, n) if adapted else None
+        out = x.new_zeros(tokens * TOP_K, n // (2 if gating else 1))
+        return x, draw_experts(draw, kind, EXPERTS + 1, n, k), groups, gating, addend, out
+
+    def reference(x: Tensor, matrices: ExpertWeights, groups: Groups, *rest: Any) -> Tensor:
+        grouped_gemm_reference(x.float(), matrices, groups, out := rest[-1].float(), *rest[:2])
+        return out
+
+    name = f"expert_gemm {kind} on Hopper {tokens} tokens {'gated' if gating else 'plain'}{' adapted' * adapted}"
+    tolerance = (8 if kind == "int4" else 3) * ROUNDING[BF16] + FP8_SUMS * kind.startswith("fp8")
+    return Case(name, inputs, grouped_gemm, reference, tolerance, _on_hopper)
+
+
+def mlp_case(kind: str, tokens: int, hidden: int, width: int, dtype: torch.dtype = BF16) -> Case:
+    """Both GEMMs, with sorted rows between them."""
+
+    def inputs(draw: Draw) -> tuple[Any, ...]:
+        choices = choose_experts_reference(*_draw_routing(draw, tokens, EXPERTS + 1, Rule(TOP_K), range(EXPERTS)))
+        groups = group_pairs_reference(choices.experts, EXPERTS, EXPERTS + 1)
+        gate_up, down = (
+            draw_experts(draw, kind, EXPERTS, *size, dtype) for size in ((2 * width, hidden), (hidden, width))
+        )
+        x, groups = draw.normal(tokens, hidden, dtype=dtype).sign(), groups._replace(pairs=groups.pairs.contiguous())
+        return choices.experts.view(-1, 1) < 0, x, gate_up, CLAMPED, down, groups
+
+    def reference(unused: Tensor, x: Tensor, gate_up: Any, gating: Gating, down: Any, groups: Groups) -> Tensor:
+        activated, out = (x.new_zeros(tokens * TOP_K, size, dtype=FP32) for size in (width, hidden))
+        grouped_gemm_reference(x.float(), gate_up, groups, activated, gating, None)
+        grouped_gemm_reference(activated.to(dtype).float(), down, groups, out, None, None)
+        return out
+
+    def run(unused: Tensor, *operands: Any) -> Tensor:
+        return grouped_mlp(*operands).masked_fill(unused, 0)
+
+    name = f"expert_gemm {kind} {str(dtype).removeprefix('torch.')} both {tokens} tokens"
+    return Case(name, inputs, run, reference, 3 * ROUNDING[dtype], _on_hopper)
+
+
+def dense_case(tokens: int, n: int, k: int, router: bool) -> Case:
+    """The dense layers beside experts, with a bias: a router after its norm, or what adds to the residual."""
+
+    def inputs(draw: Draw) -> tuple[Any, ...]:
+        epilogue = Epilogue(
+            draw.normal(tokens, n, dtype=FP32 if router else BF16), draw.normal(n), accumulate=not router
+        )
+        norm = Norm(draw.normal(k).sign(), 1e-12) if router else None
+        return draw.normal(tokens, k).sign() * 4, draw.normal(n, k) * k**-0.5 / 4, norm, epilogue
+
+    def run(*operands: Any) -> Tensor:
+        dense_linear(*operands)
+        return operands[-1].out
+
+    def reference(x: Tensor, weight: Tensor, norm: Norm | None, epilogue: Epilogue) -> Tensor:
+        dense_linear_reference(x.float(), weight.float(), norm, epilogue._replace(out=(out := epilogue.out.float())))
+        return out
+
+    name = f"expert_gemm router {tokens} tokens" if router else f"linear biased {tokens} tokens"
+    return Case(name, inputs, run, reference, ROUNDING[FP32] if router else 3 * ROUNDING[BF16])
+
+
 def gemv_case(kind: str, rule_name: str, dtype: torch.dtype = BF16, hidden: int = 0, width: int = 0) -> Case:
     unit = 8 if kind in ("plain", "fp8", "int8") else 128
     hidden, width = hidden or 2048 + unit, width or 768 + unit
@@ -149,7 +226,7 @@ def gemv_case(kind: str, rule_name: str, dtype: torch.dtype = BF16, hidden: int 
             gating,
             down,
             shared,
-            draw.scales(1, 1),
+            draw.scales(1, 1).to(dtype),
             out,
         )
 
@@ -215,7 +292,12 @@ def _cases() -> Iterator[Case]:
         yield from (gemm_case(kind, tokens, gated=True) for tokens in token_counts)
     yield from (gemm_case(kind, 400, gated=False) for kind in ("plain", "mxfp4"))
     # Enough tiles to keep every tensor core busy, which is when a race for its registers would show.
-    yield from (gemm_case(kind, 2000, gated=True, n=5760, k=2880) for kind in ("mxfp4", "int4"))
+    yield from (gemm_case(kind, 2000, gated=True, n=5776, k=2880) for kind in ("mxfp4", "int4"))
+    yield from (mlp_case("plain", 700, 320, 192), mlp_case("mxfp4", 2000, 2880, 2880))
+    yield from (hopper_gemm_case(kind, 500, Gating()) for kind in ("fp8 blocks", "mxfp8", "int4"))
+    yield from (hopper_gemm_case("fp8", 500, None), hopper_gemm_case("nvfp4", 500, Gating(GELU), adapted=True))
+    yield from (dense_case(tokens, 40, 2088, router=True) for tokens in (1, 70))
+    yield from (dense_case(tokens, 1032, 1200, router=False) for tokens in (1, 70))
     yield gemm_case("int4", 70, gated=True, dtype=torch.float16)
     yield gemm_case("plain", 330, gated=True, dtype=FP32)
     kinds = "plain", "plain", "fp8", "mxfp4", "int4", "nvfp4", "fp8 blocks", "weight-only blocks"

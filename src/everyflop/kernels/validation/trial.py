@@ -19,6 +19,7 @@ from everyflop.kernels.validation.check import cases_in_engine, compile_ahead, l
 # Each of these is a faster way to do what another kernel does too.
 OPTIONAL_KERNELS = frozenset(
     {"attention/nvfp4_decode", "gemm/block_scaled", "gemm/stream_gemm", "moe/expert_gemv", "recurrent/delta_chunks"}
+    | {"gemm/resident_gemv", "moe/hopper_grouped", "moe/small_experts"}
 )
 # The references of these run among other kernels. Attention and sampling shape the whole step, so theirs do not.
 SEPARABLE_FOLDERS = frozenset({"gemm", "moe", "recurrent"})

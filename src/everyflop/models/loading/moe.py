@@ -105,14 +105,10 @@ def _expert_linear(loader: ModuleLoader, linear_specs: Sequence[LinearSpec], gat
     read = linear_specs[:DISTINCT_DUMMIES] if repeats else linear_specs
     batches, orders = [], []
     for batch in _batches(loader, read):
-        batches.append(
-            _block_experts(batch, loader.options.repeatable)
-            if batch[0][0].block_type
-            else experts_of([runs[0] for runs in batch])
-        )
+        batches.append(_block_experts(batch) if batch[0][0].block_type else experts_of([runs[0] for runs in batch]))
         orders += [runs[0].column_order for runs in batch]
     biases = [bias for linear_spec in read if (bias := loader.bias(linear_spec)) is not None]
-    batches[0] = batches[0]._replace(bias=torch.stack(biases) if biases else None)
+    batches[0] = batches[0]._replace(bias=torch.stack(biases) if biases else None, repeatable=loader.options.repeatable)
 
     def joined(parts: Sequence[Tensor | None]) -> Tensor | None:
         if not (present := [part for part in parts if part is not None]):
@@ -137,7 +133,8 @@ def _banks(loader: ModuleLoader, matrices: ExpertWeights, parts: int) -> tuple[E
         return None
     experts, n, k = matrices.shape
     count, rank = loader.options.max_loras * experts, parts * loader.options.bank_rank
-    return ExpertWeights(loader.bank_zeros(count, rank, k)), ExpertWeights(loader.bank_zeros(count, n, rank))
+    bank = partial(ExpertWeights, repeatable=matrices.repeatable)
+    return bank(loader.bank_zeros(count, rank, k)), bank(loader.bank_zeros(count, n, rank))
 
 
 def _batches(loader: ModuleLoader, linear_specs: Sequence[LinearSpec]) -> Iterator[list[list[Matrix]]]:
@@ -165,9 +162,9 @@ def _batches(loader: ModuleLoader, linear_specs: Sequence[LinearSpec]) -> Iterat
         yield batch
 
 
-def _block_experts(batch: list[list[Matrix]], repeatable: bool) -> ExpertWeights:
+def _block_experts(batch: list[list[Matrix]]) -> ExpertWeights:
     values, layout = pack_experts(batch)
-    return ExpertWeights(values, layout=layout, repeatable=repeatable)
+    return ExpertWeights(values, layout=layout)
 
 
 def experts_of(matrices: Sequence[Matrix]) -> ExpertWeights:

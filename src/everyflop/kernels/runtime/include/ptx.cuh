@@ -135,6 +135,10 @@ DEVICE void await_inputs() {
 #endif
 }
 
+// Its two halves, from sm_90 on.
+DEVICE void release_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
