@@ -1,6 +1,6 @@
 """Compiles every case's kernels for every chip, but not again where another chip's build already answers.
 
-`everyflop kernels check` compiles them all, which over seven chips takes about three times as long.
+`everyflop kernels check` compiles them all, which over seven chips is more than twice as many builds.
 """
 
 from concurrent.futures import ThreadPoolExecutor
