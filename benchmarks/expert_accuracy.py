@@ -19,13 +19,20 @@ from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from benchmarks.accuracy import ALLOWED_FACTOR, decode_logprobs, oracle_logprobs, prefill_logprobs
-from everyflop import LLM
+from everyflop import LLM, SamplingParams
 from everyflop.bench.provenance import provenance
 from everyflop.support.files import read_text, write_json
 
 LAYERS, VOCABULARY = 2, 16_384
 # A path, its sequences, and the tokens of each. Between them they use each choice of the experts' kernels and tiles.
-PATHS = (("decode", 1, 1000), ("decode", 8, 128), ("decode", 512, 8), ("decode", 1024, 5), ("prefill", 8, 1024))
+PATHS = (
+    ("decode", 1, 1000),
+    ("decode", 8, 128),
+    ("decode", 512, 8),
+    ("decode", 1024, 5),
+    ("prefill", 8, 1024),
+    ("first token", 512, 16),
+)
 
 
 def save_random_model(config_folder, folder, device):
@@ -60,13 +67,28 @@ def save_random_model(config_folder, folder, device):
     return model
 
 
+def first_tokens(llm, texts):
+    """Each text's next token, and its logprob. Unlike a scored prompt, these may skip part of the last layer."""
+    params = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
+    outputs = [result.outputs[0] for result in llm.generate([{"prompt_token_ids": text} for text in texts], params)]
+    tokens = [output.token_ids[0] for output in outputs]
+    return tokens, torch.tensor(
+        [output.logprobs[0][token].logprob for output, token in zip(outputs, tokens, strict=True)]
+    )
+
+
 def compare(llm, bar, paths=PATHS):
     exact, generator = deepcopy(bar).float(), torch.Generator().manual_seed(0)
     for path, batch, length in paths:
         texts = torch.randint(VOCABULARY, (batch, length), generator=generator).tolist()
-        truth = oracle_logprobs(exact, texts)
-        ours = (prefill_logprobs if path == "prefill" else decode_logprobs)(llm, texts)
-        errors, bar_errors = ((values - truth).abs() for values in (ours, oracle_logprobs(bar, texts)))
+        if path == "first token":
+            tokens, ours = first_tokens(llm, texts)
+            texts = [[*text, token] for text, token in zip(texts, tokens, strict=True)]
+        else:
+            ours = (prefill_logprobs if path == "prefill" else decode_logprobs)(llm, texts)
+        scored = len(ours) // batch
+        truth, theirs = (oracle_logprobs(model, texts).view(batch, -1)[:, -scored:].flatten() for model in (exact, bar))
+        errors, bar_errors = (ours - truth).abs(), (theirs - truth).abs()
         row = {"path": path, "batch": batch}
         for name, measure in (("mean", torch.mean), ("median", torch.median)):
             row |= {f"{name}_error": measure(errors).item(), f"bf16_{name}_error": measure(bar_errors).item()}

@@ -57,11 +57,11 @@ class PagedModel:
         self.taps = layers
         self.features = self.hidden.new_zeros(len(self.hidden), len(layers) * self.hidden.shape[1])
 
-    def forward(self, batches: list[Batch]) -> Tensor:
-        """Each token's last hidden state. It stays in `hidden` until the next call."""
+    def forward(self, batches: list[Batch], decoder: Decoder | None = None) -> Tensor:
+        """Each token's last hidden state. It stays in `hidden` until the next call. `decoder` stands in for its own."""
         residual = self.hidden[: len(batches[0].token_ids)]
         streams = self.features[: len(residual)].split(residual.shape[1], 1) if self.taps else ()
-        self.decoder.forward(batches, self.caches, residual, list(zip(self.taps, streams, strict=True)))
+        (decoder or self.decoder).forward(batches, self.caches, residual, list(zip(self.taps, streams, strict=True)))
         return residual
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -23,6 +23,7 @@ from everyflop.runner.buckets import Bucket, RowBucket, StepShape
 from everyflop.runner.drafting import Drafting, ShownStep
 from everyflop.runner.images import EmbeddingRunner, ImageRunner
 from everyflop.runner.inputs import StepInputs
+from everyflop.runner.last_feed import feeding_only
 from everyflop.runner.paged_model import PagedModel
 from everyflop.runner.results import PendingResult, ResultBuffer
 from everyflop.runner.shared_prefixes import SharedPrefixInputs
@@ -98,7 +99,7 @@ class ModelRunner:
             self._run(("decode", bucket.size, adapted), partial(self._decode, bucket, rows, adapted), plan)
             self._finish(batch, pending)
         else:
-            forward = partial(self._forward, bucket, adapted, shares=shares)
+            forward = partial(self._forward, bucket, adapted, shares=shares, only=None if batch.scores else rows)
             self._run(("shared" if shares else "forward", bucket.size, adapted), forward, plan)
             self._awaiting_masks = plan, batch, bucket, rows, pending
             if batch.masked_rows is None:
@@ -181,8 +182,15 @@ class ModelRunner:
             self.drafting.drafter.follow(shown)
 
     def _forward(
-        self, bucket: Bucket, adapted: bool, plan: StepPlan | None, shares: bool = False, decoding: bool = False
+        self,
+        bucket: Bucket,
+        adapted: bool,
+        plan: StepPlan | None,
+        shares: bool = False,
+        decoding: bool = False,
+        only: RowBucket | None = None,
     ) -> Tensor:
+        """With `only`, nothing but a drafter reads the hidden states of tokens that have no row there."""
         if self._resolves_tokens:
             bucket.resolve(self.state)
         shared = self._shared.on_device(bucket.size) if shares else None
@@ -190,6 +198,8 @@ class ModelRunner:
         batches = bucket.batches(self.model.views, plan, adapted, shared=shared, decoding=decoding)
         if self.images and plan and plan.images:
             batches = self.images.show(self.decoder, batches, plan.images)
+        if only and plan and self.sampler and not (adapted or self.drafting or self.model.taps):
+            return self.model.forward(batches, feeding_only(self.decoder, bucket.size, only, len(plan.row_tokens)))
         return self.model.forward(batches)
 
     def _decode(self, bucket: Bucket, rows: RowBucket, adapted: bool, plan: StepPlan | None) -> None:
