@@ -1,4 +1,4 @@
-// The instructions that only the grouped GEMM needs: gathered copies that end on a barrier, and wgmma of any width.
+// The instructions that only the grouped GEMM needs: gathered copies that end on a barrier, and wgmma of many widths.
 #pragma once
 #include "ptx_hopper.cuh"
 
@@ -19,60 +19,36 @@ DEVICE void store_transposed(void* row, const u32 (&fragment)[4]) {
 }
 
 // The first sums, as an instruction names them and as its operands.
-#define FIRST_4 NAMES_4
-#define BOUND_4 SUMS_4(0)
-#define FIRST_8 FIRST_4 ", %4, %5, %6, %7"
-#define BOUND_8 BOUND_4, SUMS_4(4)
-#define FIRST_12 FIRST_8 ", %8, %9, %10, %11"
-#define BOUND_12 BOUND_8, SUMS_4(8)
-#define FIRST_16 FIRST_12 ", %12, %13, %14, %15"
-#define BOUND_16 BOUND_12, SUMS_4(12)
-#define FIRST_20 FIRST_16 ", %16, %17, %18, %19"
-#define BOUND_20 BOUND_16, SUMS_4(16)
-#define FIRST_24 FIRST_20 ", %20, %21, %22, %23"
-#define BOUND_24 BOUND_20, SUMS_4(20)
-#define FIRST_28 FIRST_24 ", %24, %25, %26, %27"
-#define BOUND_28 BOUND_24, SUMS_4(24)
-#define FIRST_32 FIRST_28 ", %28, %29, %30, %31"
-#define BOUND_32 BOUND_28, SUMS_4(28)
-#define FIRST_36 FIRST_32 ", %32, %33, %34, %35"
-#define BOUND_36 BOUND_32, SUMS_4(32)
-#define FIRST_40 FIRST_36 ", %36, %37, %38, %39"
-#define BOUND_40 BOUND_36, SUMS_4(36)
-#define FIRST_44 FIRST_40 ", %40, %41, %42, %43"
-#define BOUND_44 BOUND_40, SUMS_4(40)
-#define FIRST_48 FIRST_44 ", %44, %45, %46, %47"
-#define BOUND_48 BOUND_44, SUMS_4(44)
-#define FIRST_52 FIRST_48 ", %48, %49, %50, %51"
-#define BOUND_52 BOUND_48, SUMS_4(48)
-#define FIRST_56 FIRST_52 ", %52, %53, %54, %55"
-#define BOUND_56 BOUND_52, SUMS_4(52)
-#define FIRST_60 FIRST_56 ", %56, %57, %58, %59"
-#define BOUND_60 BOUND_56, SUMS_4(56)
-#define FIRST_64 FIRST_60 ", %60, %61, %62, %63"
-#define BOUND_64 BOUND_60, SUMS_4(60)
-#define FIRST_68 FIRST_64 ", %64, %65, %66, %67"
-#define BOUND_68 BOUND_64, SUMS_4(64)
-#define FIRST_72 FIRST_68 ", %68, %69, %70, %71"
-#define BOUND_72 BOUND_68, SUMS_4(68)
-#define FIRST_76 FIRST_72 ", %72, %73, %74, %75"
-#define BOUND_76 BOUND_72, SUMS_4(72)
-#define FIRST_80 FIRST_76 ", %76, %77, %78, %79"
-#define BOUND_80 BOUND_76, SUMS_4(76)
-#define FIRST_84 FIRST_80 ", %80, %81, %82, %83"
-#define BOUND_84 BOUND_80, SUMS_4(80)
-#define FIRST_88 FIRST_84 ", %84, %85, %86, %87"
-#define BOUND_88 BOUND_84, SUMS_4(84)
+#define FIRST_8 NAMES_8
+#define BOUND_8 SUMS_8(0)
+#define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define BOUND_16 BOUND_8, SUMS_8(8)
+#define FIRST_24 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define BOUND_24 BOUND_16, SUMS_8(16)
+#define FIRST_32 FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define BOUND_32 BOUND_24, SUMS_8(24)
+#define FIRST_40 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define BOUND_40 BOUND_32, SUMS_8(32)
+#define FIRST_48 FIRST_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define BOUND_48 BOUND_40, SUMS_8(40)
+#define FIRST_56 FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define BOUND_56 BOUND_48, SUMS_8(48)
+#define FIRST_64 FIRST_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define BOUND_64 BOUND_56, SUMS_8(56)
+#define FIRST_72 FIRST_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define BOUND_72 BOUND_64, SUMS_8(64)
+#define FIRST_80 FIRST_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define BOUND_80 BOUND_72, SUMS_8(72)
+#define FIRST_88 FIRST_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define BOUND_88 BOUND_80, SUMS_8(80)
 
 // A width, and the numbers of the operands after its sums. The first of those is also the count of sums.
 #define EVERY_WIDTH(WITH) \
-  WITH(8, 4, 5, 6, 7, 8, 9) WITH(16, 8, 9, 10, 11, 12, 13) WITH(24, 12, 13, 14, 15, 16, 17) \
-  WITH(32, 16, 17, 18, 19, 20, 21) WITH(40, 20, 21, 22, 23, 24, 25) WITH(48, 24, 25, 26, 27, 28, 29) \
-  WITH(56, 28, 29, 30, 31, 32, 33) WITH(64, 32, 33, 34, 35, 36, 37) WITH(72, 36, 37, 38, 39, 40, 41) \
-  WITH(80, 40, 41, 42, 43, 44, 45) WITH(88, 44, 45, 46, 47, 48, 49) WITH(96, 48, 49, 50, 51, 52, 53) \
-  WITH(104, 52, 53, 54, 55, 56, 57) WITH(112, 56, 57, 58, 59, 60, 61) WITH(120, 60, 61, 62, 63, 64, 65) \
-  WITH(128, 64, 65, 66, 67, 68, 69) WITH(136, 68, 69, 70, 71, 72, 73) WITH(144, 72, 73, 74, 75, 76, 77) \
-  WITH(152, 76, 77, 78, 79, 80, 81) WITH(160, 80, 81, 82, 83, 84, 85) WITH(168, 84, 85, 86, 87, 88, 89) \
+  WITH(16, 8, 9, 10, 11, 12, 13) WITH(32, 16, 17, 18, 19, 20, 21) \
+  WITH(48, 24, 25, 26, 27, 28, 29) WITH(64, 32, 33, 34, 35, 36, 37) \
+  WITH(80, 40, 41, 42, 43, 44, 45) WITH(96, 48, 49, 50, 51, 52, 53) \
+  WITH(112, 56, 57, 58, 59, 60, 61) WITH(128, 64, 65, 66, 67, 68, 69) \
+  WITH(144, 72, 73, 74, 75, 76, 77) WITH(160, 80, 81, 82, 83, 84, 85) \
   WITH(176, 88, 89, 90, 91, 92, 93)
 
 #define WGMMA_FIRST(N, COUNT, OPERANDS, FLAGS)                                                                     \
@@ -88,7 +64,7 @@ DEVICE void store_transposed(void* row, const u32 (&fragment)[4]) {
     asm volatile(WGMMA_FIRST(N, COUNT, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B, ", 0")  \
                  : BOUND_##COUNT : "r"(int(keep)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 
-// wgmma on the first WIDTH columns of `d`, for any multiple of 8 up to 176.
+// wgmma on the first WIDTH columns of `d`, for any multiple of 16 up to 176.
 template <int WIDTH, int SUMS>
 DEVICE void wgmma_first(float (&d)[SUMS], u64 a, u64 b, bool keep) {
   EVERY_WIDTH(FROM_SHARED)
