@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from everyflop.core.gates import SILU
 from everyflop.hardware.chip import CHIPS, chip_of
 from everyflop.kernels.elementwise.norm import Norm, in_lane_order, quantize_rows
 from everyflop.kernels.gemm.epilogue import Epilogue
@@ -10,10 +11,10 @@ from everyflop.kernels.gemm.packing import pack, unpack_reference
 from everyflop.kernels.gemm.striped_gemm import striped_linear
 from everyflop.kernels.gemm.striped_loop import choose_gemm_tile
 from everyflop.kernels.gemm.striping import Form, Striped, striped_form, unstripe_reference
-from everyflop.kernels.runtime.launch import intercepting, kernel_chip
+from everyflop.kernels.runtime.launch import compiling_for, intercepting, kernel_chip
 from everyflop.kernels.validation.case import Draw
 from everyflop.kernels.validation.stream_gemm_cases import draw_codes
-from everyflop.kernels.validation.striped_cases import striped_cases, striped_parts
+from everyflop.kernels.validation.striped_cases import striped_case, striped_cases, striped_parts
 from tests.kernels.devices import DEVICE, ON_GPU
 from tests.kernels.emulator import SMALL_HOPPER
 from tests.kernels.library.test_kernels import CUDA, by_name, cuda_kernels
@@ -87,6 +88,16 @@ def test_every_gemv_fits_the_chip():
 def test_each_format_matches_float64(case):
     with cuda_kernels():
         assert case.error(DEVICE) <= case.tolerance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "tokens"), [("int4", 32), ("int4", 128), ("nvfp4", 128)])
+def test_the_compiler_does_not_serialise_the_gemms_wgmma(kind, tokens):
+    case = striped_case(kind, tokens, SILU, shape=(28672, 4096))
+    with compiling_for(CHIPS["sm_90"]) as compiled:
+        case.run(*case.inputs(Draw(torch.device("meta"))))
+    (kernel,) = compiled
+    assert b"serialized" not in kernel.binary().log
 
 
 @pytest.mark.kernel

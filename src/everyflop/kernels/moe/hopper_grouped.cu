@@ -240,6 +240,7 @@ struct Consumer {
     const auto read = [&] {
       shared.ring.wait(cursor);
       UNROLL for (int index = 0; index < RUNS; ++index) runs[index] = shared.stages[cursor.stage].run(warp, index);
+      __syncwarp();
     };
     const auto unpack = [&](int batch) {
       UNROLL for (int i = 0; i < 2 * BATCH; ++i) {

@@ -73,8 +73,6 @@ struct Ring {
   DEVICE void wait(Cursor at) { full[at.stage].wait(at.parity); }
 
   DEVICE void release(Cursor at) {
-    // One lane arrives for all, so their reads must come first.
-    __syncwarp();
     if (lane_index() >= CLUSTER) return;
     CLUSTER == 1 ? empty[at.stage].arrive() : empty[at.stage].arrive_in(lane_index());
   }

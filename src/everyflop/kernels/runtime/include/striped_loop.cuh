@@ -93,6 +93,7 @@ DEVICE void multiply(Sums& sums, Shared& shared, Stages::Cursor& at, int warp, i
     UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
       Share share;
       share.load(shared.units[at.stage][warp * STRIPS + strip]);
+      __syncwarp();
       u32 operands[SLICES][4];
       float part[SUMS];
       UNROLL for (int slice = 0; slice < SLICES; ++slice) share.unpack_to_fp8(operands[slice], 2 * slice);
@@ -129,6 +130,8 @@ DEVICE void multiply(Sums& sums, Shared& shared, Stages::Cursor& at, int warp, i
     const u64 inputs = first_inputs + u32(at.stage * PANELS * PANEL_CHUNKS);
     Share shares[STRIPS];
     UNROLL for (int i = 0; i < STRIPS; ++i) shares[i].load(shared.units[at.stage][warp * STRIPS + i]);
+    // One lane will release the stage for all, so their reads must come first.
+    __syncwarp();
     UNROLL for (int first = 0; first < 8; first += BATCH) {
       u32 operands[BATCH * STRIPS][4];
       UNROLL for (int i = 0; i < BATCH * STRIPS; ++i) {
