@@ -11,11 +11,12 @@ from everyflop.kernels.attention.kv_cache import KVCache
 from everyflop.kernels.attention.paged import paged_attention, plan_attention
 from everyflop.kernels.attention.tiles import Sequences
 from everyflop.kernels.gemm.epilogue import Epilogue
-from everyflop.kernels.gemm.hopper_gemm import block_forms, wins
+from everyflop.kernels.gemm.hopper_gemm import block_forms, choose_bands, wins
 from everyflop.kernels.runtime.launch import intercepting, kernel_chip
 from everyflop.kernels.validation.attention_cases import step_case
 from everyflop.kernels.validation.case import Draw, PoisonedMemory, error
 from everyflop.kernels.validation.hopper_gemm_cases import layer_gemm_cases
+from everyflop.kernels.validation.streamed_attention_cases import streamed_attention_cases
 from everyflop.layers.weights import DenseWeight, ScaledWeight
 from tests.kernels.devices import DEVICE, FP8, HALF, assert_rows_close, randn
 from tests.kernels.library.test_kernels import CUDA, by_name, cuda_kernels
@@ -34,6 +35,12 @@ def hopper():
 @CUDA
 @pytest.mark.parametrize("case", by_name(layer_gemm_cases(H100)))
 def test_gemm_with_an_epilogue_matches_float64(case, hopper):
+    assert case.error(DEVICE) <= case.tolerance
+
+
+@CUDA
+@pytest.mark.parametrize("case", by_name(streamed_attention_cases(H100)))
+def test_attention_on_a_share_of_the_sms_matches_the_reference(case, hopper):
     assert case.error(DEVICE) <= case.tolerance
 
 
@@ -77,6 +84,17 @@ def test_gemms_take_the_cuda_kernel_only_for_what_it_computes_and_where_it_is_fa
     assert not (chosen(1408) or chosen(128, gated=SILU) or chosen(1408, gated=SILU) or chosen(64, in_blocks=True))
     assert not (chosen(2048, gated=GELU) or chosen(2048, gated=SILU, bias=torch.ones(1)))
     assert not (chosen(2048, torch.int8, gated=SILU) or chosen(2048, chip=CHIPS["sm_120"], gated=SILU))
+
+
+def test_fp8_bands_cover_the_columns_and_leave_no_wave_half_empty():
+    def bands(m, n, gated=False):
+        return [(band.step.tile_n, band.columns) for band in choose_bands(H100, m, n, 4096, gated)]
+
+    assert bands(512, 6144) == [(192, 6144)] and bands(512, 28672, True) == [(256, 25344), (128, 3328)]
+    for m in range(129, 4096, 97):
+        for n in 1000, 4096, 28672, 37888:
+            assert sum(columns for _, columns in bands(m, n)) == sum(columns for _, columns in bands(m, n, True)) == n
+            assert all(width != 192 for width, _ in bands(m, n, True))
 
 
 @pytest.mark.gpu

@@ -80,11 +80,11 @@ def test_preemption_drafts_and_overlap_change_nothing(name, tiny_model):
     scheduler = llm.engine.loop.scheduler
     schedule = scheduler._continue_running
 
-    def preempting(images):
+    def preempting(budget, images):
         if llm.engine.stats().steps in (2, 8) and len(scheduler.running):
             scheduler._preempt(int(scheduler.running[-1]))
             scheduler.cache.forget_prefixes()
-        return schedule(images)
+        return schedule(budget, images)
 
     scheduler._continue_running = preempting
     ask(llm, model, [model.prompt(A, B), model.prompt(C)], count=20)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from everyflop.core.groups import LayerGroups
 from everyflop.core.image_steps import ImageLimits
+from everyflop.core.overlap import OverlapCosts
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,5 @@ class Limits:
     images: ImageLimits | None = None
     # Pages have keys, so that they can move between engines, but no two requests share any.
     private_prefixes: bool = False
+    # Set where large steps can run as two halves out of phase.
+    overlap: OverlapCosts | None = None

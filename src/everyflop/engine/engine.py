@@ -167,6 +167,7 @@ class Engine:
             looks_ahead=bool(self.runner.drafter and self.runner.drafter.by_sequence),
             by_priority=config.scheduling_policy == "priority",
             images=self.runner.images.limits if self.runner.images else None,
+            overlap=self.runner.halves.costs if self.runner.halves else None,
         )
         self.loop = StepLoop(
             self.runner,

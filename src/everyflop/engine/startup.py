@@ -34,6 +34,7 @@ from everyflop.models.placement import Sizes
 from everyflop.models.quantization import choose_quantization, movable_bytes, weight_bytes
 from everyflop.models.spec import ModelSpec
 from everyflop.runner.drafting import Drafting
+from everyflop.runner.overlap import open_halves
 from everyflop.runner.paged_model import PagedModel
 from everyflop.runner.runner import ModelRunner
 from everyflop.runner.sizing import (
@@ -129,6 +130,8 @@ class Startup:
             drafting = Drafting(drafter, choice.settings, model) if choice and drafter else None
             runner = self.runner(model, self._sampler(capacity), drafting)
             runner.images = images or given
+            if self.graphs and not drafting and config.tensor_parallel_size == config.pipeline_parallel_size == 1:
+                runner.halves = open_halves(model, runner.page_tables[0], ceilings)
             if device.type == "cuda":
                 warm_up(runner, self.graphs)
         except torch.OutOfMemoryError as error:

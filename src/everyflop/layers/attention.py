@@ -35,28 +35,33 @@ class Attention:
 
     def write(self, x: Tensor, out: Tensor, accumulate: bool, batch: Batch, cache: KVCache) -> None:
         qkv = self.qkv(x, self.norm, adapter_tiles=batch.adapter_tiles)
-        attended = self._attend(qkv, batch, cache)
-        if self.layout.gated:
-            gate_heads(attended, qkv)
-        self.output.write(attended.flatten(1), out, accumulate, batch.adapter_tiles)
+        self.project(qkv, self._append_and_attend(qkv, batch, cache), out, accumulate, batch)
 
     def append(self, x: Tensor, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor]:
         """Store the tokens' keys and values. Returns the projection, and the queries."""
         qkv = self.qkv(x, self.norm, adapter_tiles=batch.adapter_tiles)
         return qkv, self._rotate(qkv, batch, cache)
 
-    def _attend(self, qkv: Tensor, batch: Batch, cache: KVCache) -> Tensor:
-        plan, rotations = batch.attention, self._rotations(batch)
-        if plan.decode and rotations is not None and self.query_gains is None:
-            append = Append(batch.kv_slots, rotations, batch.rotation_rows, self.head_norms)
-            if appends_itself(qkv, cache, plan, append, self.layout):
-                return append_and_attend(qkv, cache, plan, append, self.scale, self.window, self.sinks)
-        queries, sinks, cap = self._rotate(qkv, batch, cache), self.sinks, self.score_cap
+    def attend(self, queries: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        plan, sinks, cap = batch.attention, self.sinks, self.score_cap
         if plan.shared:
             return shared_prefix_attention(queries, cache, plan, self.scale, sinks=sinks, cap=cap)
         return paged_attention(
             queries, cache, plan, self.scale, self.window, sinks=sinks, cap=cap, chunked=self.chunked
         )
+
+    def project(self, qkv: Tensor, attended: Tensor, out: Tensor, accumulate: bool, batch: Batch) -> None:
+        if self.layout.gated:
+            gate_heads(attended, qkv)
+        self.output.write(attended.flatten(1), out, accumulate, batch.adapter_tiles)
+
+    def _append_and_attend(self, qkv: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        plan, rotations = batch.attention, self._rotations(batch)
+        if plan.decode and rotations is not None and self.query_gains is None:
+            append = Append(batch.kv_slots, rotations, batch.rotation_rows, self.head_norms)
+            if appends_itself(qkv, cache, plan, append, self.layout):
+                return append_and_attend(qkv, cache, plan, append, self.scale, self.window, self.sinks)
+        return self.attend(self._rotate(qkv, batch, cache), batch, cache)
 
     def _rotate(self, qkv: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         rotary = self._rotations(batch), batch.rotation_rows

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from everyflop.core.device_state import NO_HISTORY
 from everyflop.core.image_steps import EncoderWork
+from everyflop.core.overlap import MOST_WHOLE_TOKENS
 from everyflop.core.step import Ints, SamplingBatch, ScoreRequest, StepPlan, StepResult, bucket_sizes
 from everyflop.hardware.transfer import upload
 from everyflop.kernels.sampling.commit import commit
@@ -21,6 +22,7 @@ from everyflop.kernels.sampling.request_state import RequestState
 from everyflop.lora.adapter import Adapter, place_adapter
 from everyflop.runner.buckets import Bucket, RowBucket, StepShape
 from everyflop.runner.drafting import Drafting, ShownStep
+from everyflop.runner.halves import Halves
 from everyflop.runner.images import EmbeddingRunner, ImageRunner
 from everyflop.runner.inputs import StepInputs
 from everyflop.runner.last_feed import feeding_only
@@ -45,6 +47,7 @@ class ModelRunner:
     # Whether the forward pass looks up the last step's tokens itself.
     _resolves_tokens = True
     images: ImageRunner | EmbeddingRunner | None = None
+    halves: Halves | None = None
 
     def __init__(self, model: PagedModel, sampler: Sampler | None, drafting: Drafting | None = None) -> None:
         self.model, self.sampler, self.drafting = model, sampler, drafting
@@ -64,6 +67,7 @@ class ModelRunner:
             recurrent=capacity.states > 0,
             drafting=capacity.drafting_tokens > 0,
         )
+        self.page_tables = shape.page_tables
         self.inputs = StepInputs(shape, capacity.step_tokens, capacity.logit_rows)
         self._shared = SharedPrefixInputs(
             model.views, [each.size for each in self.inputs.buckets], capacity.max_length, shape.page_tables
@@ -95,12 +99,16 @@ class ModelRunner:
         adapted = self.paths[0 if plan.lora_indices is None else -1]
         if shares := plan.shared is not None and plan.images is None and bucket.size in self._shared.sizes:
             self._shared.send(plan, bucket.size, pending.turn.number)
-        if not shares and plan.is_decode and batch.masked_rows is None and batch.logprob_rows is None:
+        halved = self.halves.choose(plan) if self.halves and bucket.size > MOST_WHOLE_TOKENS else None
+        if not (shares or halved) and plan.is_decode and batch.masked_rows is None and batch.logprob_rows is None:
             self._run(("decode", bucket.size, adapted), partial(self._decode, bucket, rows, adapted), plan)
             self._finish(batch, pending)
         else:
-            forward = partial(self._forward, bucket, adapted, shares=shares, only=None if batch.scores else rows)
-            self._run(("shared" if shares else "forward", bucket.size, adapted), forward, plan)
+            if halved:
+                self._forward_in_halves(bucket, halved, plan, pending.turn.number)
+            else:
+                forward = partial(self._forward, bucket, adapted, shares=shares, only=None if batch.scores else rows)
+                self._run(("shared" if shares else "forward", bucket.size, adapted), forward, plan)
             self._awaiting_masks = plan, batch, bucket, rows, pending
             if batch.masked_rows is None:
                 self._sample()
@@ -142,6 +150,8 @@ class ModelRunner:
                 parts["shared", bucket.size, adapted] = partial(self._forward, bucket, adapted, shares=True)
             if rows.size == bucket.size:
                 parts["decode", bucket.size, adapted] = partial(self._decode, bucket, rows, adapted)
+        if self.halves and bucket.size in self.halves.costs.sizes:
+            parts["halves", bucket.size] = partial(self.halves.forward, bucket.size)
         if rows.size == bucket.size and self.decoder.has_head:
             parts["tail", rows.size] = partial(self._tail, rows)
         if rows.size == bucket.size and self.drafting and self.drafting.settings.passes(1):
@@ -201,6 +211,14 @@ class ModelRunner:
         if only and plan and self.sampler and not (adapted or self.drafting or self.model.taps):
             return self.model.forward(batches, feeding_only(self.decoder, bucket.size, only, len(plan.row_tokens)))
         return self.model.forward(batches)
+
+    def _forward_in_halves(self, bucket: Bucket, size: int, plan: StepPlan, turn: int) -> None:
+        assert self.halves is not None
+        bucket.resolve(self.state)
+        bucket.place()
+        self.halves.send(plan, bucket.batches(self.model.views[:1], None)[0], size, turn)
+        self._run(("halves", size), partial(self.halves.forward, size), plan)
+        self.halves.collect(plan)
 
     def _decode(self, bucket: Bucket, rows: RowBucket, adapted: bool, plan: StepPlan | None) -> None:
         hidden = self._forward(bucket, adapted, plan, decoding=True)

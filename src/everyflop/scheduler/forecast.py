@@ -27,6 +27,9 @@ class Forecast:
         if not reached_limit or output_tokens > self._typical_output:
             self._typical_output += (output_tokens - self._typical_output) / 64
 
+    def likely_output(self, most_tokens: int) -> int:
+        return max(1, min(most_tokens, int(self._typical_output)))
+
     def pages_to_come(self, length: int, limit: int) -> int:
         pages = -(-min(limit - length, self.horizon) // self._page_size)
         window_room = max(0, self._decoding_window - length // self._page_size)

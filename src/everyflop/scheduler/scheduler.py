@@ -20,6 +20,7 @@ from everyflop.kv_cache.manager import KVCacheManager
 from everyflop.lora.indices import LoraIndices
 from everyflop.scheduler.forecast import Forecast
 from everyflop.scheduler.images import ImageScheduler
+from everyflop.scheduler.pacing import paced_budget
 from everyflop.scheduler.planning import lay_out_step
 from everyflop.scheduler.queue import WaitingQueue
 from everyflop.scheduler.shared_prefixes import PrefixTree
@@ -88,11 +89,13 @@ class Scheduler:
         """Plan a step, and count its tokens as computed. One step at most may be unread."""
         preemptions, self.seated, self.encoder_work = self.preemptions, [], []
         images = self.images if self.images and self.images.layouts else None
-        request_indices, counts = self._continue_running(images)
+        may_pace = self.limits.overlap and not images and self.waiting
+        budget = self._paced_budget() if may_pace else self.limits.step_tokens
+        request_indices, counts = self._continue_running(budget, images)
         self.cache.plan_running(request_indices, counts)
         # A sequence preempted just now may have a token in flight, and must not return before it is read.
         if self.waiting and self.preemptions == preemptions:
-            request_indices, counts = self._admit(request_indices, counts, images)
+            request_indices, counts = self._admit(request_indices, counts, budget, images)
         plan = None
         if len(request_indices):
             if draft_counts is not None:
@@ -120,7 +123,16 @@ class Scheduler:
         if seated != self.table.sequences.keys() or len(self.running) + len(self.waiting) != len(self.sequences):
             raise RuntimeError("Request indices and requests do not match.")
 
-    def _continue_running(self, images: ImageScheduler | None) -> tuple[Ints, Ints]:
+    def _paced_budget(self) -> int:
+        """For the prompt that is under way, or else the next."""
+        table, running = self.table, self.running
+        under_way = running[table.computed[running] < table.prompt_lengths[running]]
+        request = (table.sequences[under_way.item(0)] if len(under_way) else self.waiting.first()).request
+        prompt = len(request.prompt_token_ids)
+        output = self._forecast.likely_output(table.limit_of(request) - prompt)
+        return paced_budget(self.limits, len(self.sequences), len(running), prompt, output)
+
+    def _continue_running(self, budget: int, images: ImageScheduler | None) -> tuple[Ints, Ints]:
         table, limits, pages = self.table, self.limits, self.cache.pages
         if limits.rope_switch is not None:
             self._restart_past_rope_switch(limits.rope_switch)
@@ -133,8 +145,8 @@ class Scheduler:
             counts[pending > 0] = 0
             # Those held back now are the next step's, which would otherwise be empty.
             counts[(counts == 1).nonzero()[0][(len(running) + 1) // 2 :]] = 0
-        if np.count_nonzero(counts > 1) and counts.sum() > limits.step_tokens:
-            allowed = np.clip(limits.step_tokens - (counts.cumsum(dtype=np.int32) - counts), 0, counts)
+        if np.count_nonzero(counts > 1) and counts.sum() > budget:
+            allowed = np.clip(budget - (counts.cumsum(dtype=np.int32) - counts), 0, counts)
             # Only the device knows where a run of accepted drafts ends, so it cannot be cut.
             counts = allowed * ((allowed == counts) | (pending <= 1))
         if images:
@@ -189,10 +201,12 @@ class Scheduler:
         self.waiting.add(sequence, at_front=True)
         self.preemptions += 1
 
-    def _admit(self, request_indices: Ints, counts: Ints, images: ImageScheduler | None) -> tuple[Ints, Ints]:
+    def _admit(
+        self, request_indices: Ints, counts: Ints, budget: int, images: ImageScheduler | None
+    ) -> tuple[Ints, Ints]:
         """Add waiting sequences to the step in order, while budget, request indices and pages last."""
         table, cache, running = self.table, self.cache, self.running
-        budget, reserved = images.spare if images else self.limits.step_tokens - int(counts.sum()), None
+        budget, reserved = images.spare if images else budget - int(counts.sum()), None
         admitted: list[tuple[int, int]] = []
         # Those that wait for a connector. Each keeps its place in the queue, an index, and the pages that it will need.
         passed: list[Sequence] = []

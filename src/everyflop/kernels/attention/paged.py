@@ -79,7 +79,7 @@ def planner_for(chip: Chip, queries: Tensor, cache: KVCache, window: int | None 
     return with_decode_kernel(chip, planner, queries.dtype, cache.keys).for_tokens(tokens)
 
 
-def _split_buffers(planner: TilePlanner, plan: AttentionPlan, queries: Tensor, width: int) -> tuple[Tensor, ...]:
+def split_buffers(planner: TilePlanner, plan: AttentionPlan, queries: Tensor, width: int) -> tuple[Tensor, ...]:
     """Where splits leave their results and the logarithms of their totals, and count their arrivals."""
     blocks = max(1, min(len(plan.short_tiles), planner.split_tiles)) * (queries.shape[1] // planner.group)
     assert blocks <= MAX_COUNTERS
@@ -388,7 +388,7 @@ def paged_attention(
             attend_prompts(chip, prompts, queries, cache, plan.page_table, scale, window, sinks, out)
             long_tiles = long_tiles[:0] if len(prompts.runs) else long_tiles
 
-    splits = _split_buffers(planner, plan, queries, dims)
+    splits = split_buffers(planner, plan, queries, dims)
     for table, tile, buffers in ((long_tiles, long, (None,) * 4), (plan.short_tiles, short, (*splits, log_totals))):
         is_causal_short = len(table) and table is plan.short_tiles and plan.ahead is None
         if is_causal_short and plan.decode and not (cap or chunked or tiles or tail):
@@ -437,7 +437,7 @@ def append_and_attend(
     chip, (_, kv_heads, _, head_dim) = kernel_chip(qkv), cache.keys.shape
     assert chip is not None and plan.decode is not None
     out = qkv.new_empty(len(qkv), PLAIN_HEADS.query_heads(qkv, cache), head_dim)
-    splits = _split_buffers(tile_planner(chip, out.shape[1], kv_heads, qkv.dtype, head_dim), plan, out, head_dim)
+    splits = split_buffers(tile_planner(chip, out.shape[1], kv_heads, qkv.dtype, head_dim), plan, out, head_dim)
     inputs = qkv, cache, plan.page_table, plan.short_tiles, splits, scale, window, sinks
     decode_attention(chip, plan.decode, *inputs, out, append=append)
     return out

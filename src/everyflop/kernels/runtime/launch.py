@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -115,6 +115,17 @@ def compile_offline(chip: Chip, kernel: Any, args: tuple[Any, ...], meta: dict[s
     options, signature, constants, attributes = kernel._pack_args(backend, *bound)
     source = getattr(kernel, "ASTSource", ASTSource)(kernel, signature, constants, attributes)
     return triton.compile(source, target=backend.target, options=options.__dict__)
+
+
+@contextmanager
+def on_sms(tensor: Tensor, sm_count: int) -> Iterator[None]:
+    """Choose tiles and grids for a stream that has only some of the SMs of the tensor's device."""
+    previous, chip = _mode.chip, kernel_chip(tensor)
+    _mode.chip = chip and replace(chip, sm_count=sm_count)
+    try:
+        yield
+    finally:
+        _mode.chip = previous
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from everyflop.kernels.validation.recurrent_cases import delta_cases, mamba_case
 from everyflop.kernels.validation.resources import Resources, resources_of
 from everyflop.kernels.validation.sampling_cases import SAMPLING_CASES
 from everyflop.kernels.validation.stream_gemm_cases import stream_cases
+from everyflop.kernels.validation.streamed_attention_cases import streamed_attention_cases
 from everyflop.kernels.validation.striped_cases import striped_cases
 from everyflop.kernels.validation.weight_only_cases import weight_only_cases
 
@@ -56,6 +57,7 @@ class Launch(NamedTuple):
 def cases_in_engine(chip: Chip) -> list[Case]:
     cases = delta_cases() + engine_cases(chip) + stream_cases() + weight_only_cases() + list(SAMPLING_CASES)
     cases += gguf_cases(chip) + mamba_cases() + nvfp4_cache_cases(chip) + striped_cases(chip)
+    cases += streamed_attention_cases(chip)
     return cases + attention_engine_cases(chip) + layer_gemm_cases(chip) + expert_cases(chip) + encoder_cases()
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from everyflop.core.gates import SILU, UNGATED
 from everyflop.hardware.chip import Chip
 from everyflop.kernels.gemm.epilogue import Epilogue
-from everyflop.kernels.gemm.hopper_gemm import SCALE_BLOCK, layer_gemm
+from everyflop.kernels.gemm.hopper_gemm import FP8_WIDTHS, SCALE_BLOCK, Band, layer_gemm
 from everyflop.kernels.gemm.linear import write_reference
 from everyflop.kernels.runtime.launch import kernel_chip
 from everyflop.kernels.validation.case import FP8_SUMS, ROUNDING, Case, Draw
@@ -31,11 +31,13 @@ def layer_gemm_case(kind: str, gated: bool, dtype: torch.dtype = torch.bfloat16)
         x, weight = x.to(torch.float8_e4m3fn), weight.to(torch.float8_e4m3fn)
         return x, draw.scales(M, groups), weight, draw.scales(groups, N)[:, rows] / 16, epilogue
 
-    def run(*args: Any) -> Tensor:
-        chip = kernel_chip(args[0])
+    def run(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, epilogue: Epilogue) -> Tensor:
+        chip = kernel_chip(x)
         assert chip is not None
-        layer_gemm(chip, *args)
-        return args[-1].out
+        wide, middle, narrow = FP8_WIDTHS
+        rest = (Band(narrow, N - 256),) if gated else (Band(middle, 208), Band(narrow, N - 256 - 208))
+        layer_gemm(chip, x, x_scale, weight, scale, epilogue, (Band(wide, 256), *rest))
+        return epilogue.out
 
     def reference(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, epilogue: Epilogue) -> Tensor:
         x, weight, epilogue = x.double(), weight.double(), epilogue._replace(out=epilogue.out.double())
