@@ -19,8 +19,8 @@ from everyflop.kernels.gemm.striped_loop import (
 from everyflop.kernels.gemm.striping import Form, Striped, unstripe_reference
 from everyflop.kernels.runtime.launch import kernel_chip
 
-# Up to here memory sets the pace, so rounding the inputs would gain nothing.
-MAX_UNROUNDED_TOKENS = 64
+# Up to here the 16-bit GEMM is as fast, and rounds less.
+MAX_UNROUNDED_TOKENS = 256
 
 
 def striped_linear(
