@@ -10,6 +10,8 @@ from everyflop.bench.planning.footprint import read_footprint
 from everyflop.bench.results import Load, Setup
 from everyflop.core.errors import EveryflopError
 from everyflop.hardware.datasheets import DATASHEETS, FIGURES, find_datasheet, match_device
+from everyflop.models.quantized.formats import scheme_format
+from everyflop.quantize.encoding import quantization_config
 from tests.bench.harness import LLAMA_8B, command, virtual_trial
 from tests.bench.mock_server import Mock
 
@@ -83,6 +85,17 @@ def test_quantisation_shrinks_weights_and_speeds_only_the_cards_that_have_it(
 def test_real_configs_give_their_published_sizes(data_dir, plan, name, billions, scheme):
     result = plan(data_dir / f"hf_configs/{name}.json")
     assert (result["parameters"] / 1e9, result["quantization"]) == (pytest.approx(billions, rel=0.005), scheme)
+
+
+def test_a_w4a8_checkpoint_has_the_ceiling_of_8_bit_gemms(tmp_path, plan):
+    def prefill(scheme):
+        settings = quantization_config(scheme_format(scheme, {4096}), ["lm_head"])
+        (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"quantization_config": settings}))
+        result = plan(tmp_path, "--gpu", "h100")
+        assert result["quantization"] == scheme
+        return result["prefill_ceiling_tokens_s"]
+
+    assert prefill("w4a8") / prefill("w4a16") == pytest.approx(2, rel=0.06)
 
 
 def test_experts_and_windows_cost_only_what_is_touched(data_dir):

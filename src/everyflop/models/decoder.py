@@ -87,5 +87,5 @@ def decoder_cost(decoder: Decoder, quantization: Quantization | None, kv_element
     dense = sum(linear.weight.nbytes for linear in find_parts(decoder, Linear))
     routed = sum(getattr(feed, "routed_bytes", 0) for layer in decoder.layers for feed in layer.feeds)
     # If any layer is 8-bit, all are counted at that rate: the roofline must stay a bound.
-    eight_bit = quantization is not None and bool(quantization.kinds & {"fp8", "int8"})
+    eight_bit = quantization is not None and quantization.multiplies_in_8_bits
     return ModelCost(decoder.spec, dense, kv_element_bytes, eight_bit, routed)

@@ -142,7 +142,7 @@ def test_dummy_weights_are_packed_and_run(tmp_path, settings, scheme):
     assert len(result.outputs[0].token_ids) == 3
     cost, bits = llm.engine.cost, 8 if scheme in (None, "fp8", "int8") else 4
     stored_bits = 8 * (cost.weight_bytes - 4 * cost.spec.head_parameters) / cost.parameters.dense
-    assert bits < stored_bits <= bits + 0.8 and cost.fp8_layers == (bits == 8)
+    assert bits < stored_bits <= bits + 0.8 and cost.fp8_layers == (bits == 8 or scheme == "w4a8")
 
 
 def test_fp8_on_load_beats_scaling_each_row_by_its_largest_value_and_leaves_the_head(tmp_path):

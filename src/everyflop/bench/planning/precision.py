@@ -157,4 +157,6 @@ def _compressed_tensors(group: Fields) -> Precision:
         precision = PRECISIONS["fp8" if floating else "int8"]
     else:
         precision = _weights_only(bits, weights.get("group_size"))
+        if group.nested("input_activations").get("num_bits") == 8:
+            precision = replace(precision, name=f"w{bits}a8", gemm_bits=8)
     return precision if group.get("input_activations") else replace(precision, gemm_bits=16)

@@ -73,8 +73,8 @@ class Quantization:
     skipped: tuple[str, ...] = ()
 
     @property
-    def kinds(self) -> set[Kind]:
-        return {format_.kind for _, format_ in self.rules}
+    def multiplies_in_8_bits(self) -> bool:
+        return any(format_.kind in ("fp8", "int8") or format_.fp8_inputs for _, format_ in self.rules)
 
     @property
     def schemes(self) -> str:
