@@ -31,7 +31,7 @@ def test_plain_weights_are_rounded_to_the_stored_format(name, tmp_path):
         meant["down_proj"],
     ]
     # Rounding normal values loses about 2.7% in FP8, and 12% in four bits with one scale a row.
-    most = 0.035 if spec.quantization.kinds <= {"fp8", "int8"} else 0.15
+    most = 0.035 if all(format_.bits == 8 for _, format_ in spec.quantization.rules) else 0.15
     for linear, matrix in zip(decoder.layers[0].linears, expected, strict=True):
         result = replace(linear, gated=False)(torch.eye(matrix.shape[1])).T
         assert 0 < (result - matrix).norm() / matrix.norm() < most
