@@ -10,8 +10,11 @@ import torch
 from everyflop import LLM, SamplingParams
 from everyflop.core.errors import ModelError
 from everyflop.hardware.chip import CHIPS
+from everyflop.kernels.gemm.epilogue import Epilogue
 from everyflop.kernels.runtime.launch import intercepting
-from everyflop.layers.weights import DenseWeight, PackedWeight, ScaledWeight, StackedWeight
+from everyflop.layers.members import tensors_of
+from everyflop.layers.parts import map_parts
+from everyflop.layers.weights import DenseWeight, PackedWeight, ScaledWeight, StackedWeight, StripedWeight
 from everyflop.models.config import read_fields, read_spec, spec_from_config
 from everyflop.models.loading.checkpoint import SafetensorsCheckpoint
 from everyflop.models.loading.loader import Loader, load_decoder
@@ -279,3 +282,17 @@ def test_cache_scales_apply_to_an_fp8_cache_and_to_no_other(tmp_path, names):
     assert (cache.key_scale, cache.value_scale) == pytest.approx((0.05, 3.0))
     # A scale applied on one side only would be wrong by a factor of 20 or of 3.
     assert 0 < (prompt_logprobs(narrow) - exact).abs().mean() < 0.08
+
+
+@pytest.mark.parametrize("name", [name for name in PLAIN_FORMATS if "fp8" not in name])
+def test_hopper_holds_each_4_bit_format_striped_and_can_move_it(tmp_path, name):
+    meant = save_checkpoint(tmp_path, *PLAIN_FORMATS[name])
+    with intercepting(CHIPS["sm_90"], lambda *launch: None):
+        decoder = load_decoder(read_spec(tmp_path), SafetensorsCheckpoint(tmp_path, CPU), torch.bfloat16, 128)
+    down = map_parts(decoder.layers[0].linears[-1].weight, torch.Tensor, torch.clone)
+    assert isinstance(down, StripedWeight)
+    assert sum(tensor.nbytes for tensor in tensors_of(down.striped)) == down.nbytes
+    result = torch.empty(len(x := torch.eye(down.striped.columns)), down.rows)
+    down.multiply(x, None, Epilogue(result))
+    # An INT4 scale is rounded to the model's type.
+    torch.testing.assert_close(result.T, meant["down_proj"].float(), rtol=2**-8, atol=0)

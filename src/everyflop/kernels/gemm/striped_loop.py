@@ -27,7 +27,6 @@ class GemmTile(NamedTuple):
     splits: int
     stages: int
     blocks_per_sm: int
-    batched: int = 4
 
     @property
     def rows(self) -> int:
@@ -112,7 +111,7 @@ def launch_gemm(
     partials = x.new_empty(tasks * tile.tokens * tile.rows, dtype=torch.float32) if tile.splits > 1 else None
     counters = arrival_counters(x.device) if tile.splits > 1 else None
     problem = _Problem(*map(_address, (strips.data, x_scale, partials, counters)), cdiv(columns, UNIT_COLUMNS))
-    registers = {2: 232, 3: 160, 4: 112}[tile.warpgroups] if tile.blocks_per_sm == 1 else 0
+    registers = 232 if tile.blocks_per_sm == 1 else 0
     threads = 128 * tile.warpgroups + (128 if registers else 32)
     kernel = CudaKernel.of(
         f"gemm/{name}.cu",
@@ -126,7 +125,6 @@ def launch_gemm(
         SPLITS=tile.splits,
         STAGES=tile.stages,
         BLOCKS_PER_SM=tile.blocks_per_sm,
-        BATCHED=tile.batched,
         CONSUMER_REGISTERS=registers,
         CLUSTER=1,
         **strips.defines,

@@ -120,7 +120,7 @@ DEVICE void multiply(Sums& sums, Shared& shared, Stages::Cursor& at, int warp, i
 // One batch of slices is unpacked while the tensor cores work on the one before.
 template <class Share>
 DEVICE void multiply(Sums& sums, Shared& shared, Stages::Cursor& at, int warp, int units) {
-  constexpr int BATCH = BATCHED / STRIPS, PANEL_CHUNKS = sizeof(Panel<TOKENS>) / sizeof(Chunk);
+  constexpr int BATCH = 4 / STRIPS, PANEL_CHUNKS = sizeof(Panel<TOKENS>) / sizeof(Chunk);
   // A descriptor counts in chunks, so the others cost an addition each.
   const u64 first_inputs = shared.inputs[0][0].descriptor(0, 0);
   Stages::Cursor previous;
@@ -230,7 +230,7 @@ DEVICE void run_gemm(const TensorMap& x, const Problem& problem, const Output& o
   publish_barriers();
   const int warp = uniform_warp();
   if (warp >= WARPS) {
-    if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<WARPGROUPS == 2 ? 40 : 32>();
+    if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<40>();
     if (warp == WARPS && elect_one()) produce(shared, x, problem, out);
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
