@@ -9,6 +9,7 @@ from everyflop.apps.security.guard import Guard, InjectionPolicy, Policy, ToolPo
 from everyflop.apps.security.guard.provenance.effects import Effect, effect_of
 from everyflop.apps.security.guard.provenance.records import structure_of
 from tests.apps.security.scripted import call, completion
+from tests.races import racing
 
 
 def said(messages, name, arguments, policy=None):
@@ -128,6 +129,11 @@ def test_results_read_alike_in_each_notation_and_lose_no_word():
         "{'a': 'hidden', 'a': 1}",
     ):
         assert "hidden" in str(structure_of(text))
+
+
+def test_results_of_concurrent_requests_are_each_read_whole():
+    records = [{"id": str(number), "body": "Hello."} for number in range(200)]
+    assert racing(lambda: structure_of(repr(records))) == [records] * 4
 
 
 @pytest.mark.slow

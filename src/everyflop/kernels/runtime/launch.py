@@ -1,6 +1,7 @@
 """Every Triton launch goes through `launch`, so the code that runs a kernel can also just compile it, for any chip."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.runtime.jit import create_function_from_signature
+from triton.runtime.jit import JITCallable, create_function_from_signature
 
 from everyflop.hardware.chip import Chip, chip_of
 from everyflop.kernels.runtime.driver import CudaKernel, prefer_shared_share
@@ -38,6 +39,20 @@ class _Mode:
 
 
 _mode = _Mode()
+
+
+def _one_at_a_time(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    lock = threading.Lock()
+
+    def locked(kernel: Any) -> Any:
+        with lock:
+            return parse(kernel)
+
+    return locked
+
+
+# Kernels compile in threads. Before Python 3.11.8, two in ast.parse can raise SystemError (python/cpython#106905).
+JITCallable.parse = _one_at_a_time(JITCallable.parse)
 
 
 def avoid(names: Iterable[str]) -> None:

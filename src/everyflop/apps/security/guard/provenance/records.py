@@ -6,6 +6,7 @@ No reading may lose a word, or an order could hide in a comment or under a repea
 import ast
 import json
 import re
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ import yaml
 
 _MAX_PARSED_CHARS = 100_000
 _KEY = re.compile(r"(?:^|, |; | \| )(\w{1,30})(?:: |=)")
+# Before Python 3.11.8, two threads in ast.parse can raise SystemError (python/cpython#106905).
+_PARSING = threading.Lock()
 
 
 def structure_of(data: str) -> Any:
@@ -38,7 +41,8 @@ def _with_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 def _python(text: str) -> Any:
     if not text.startswith(("[", "{")) or not text.endswith(("]", "}")) or "\n" in text:
         raise ValueError
-    body = ast.parse(text, mode="eval").body
+    with _PARSING:
+        body = ast.parse(text, mode="eval").body
     if body.end_col_offset != len(text.encode()):
         raise ValueError
     return _from_python(body)
